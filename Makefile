@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: test lint demo bench gpu-check package-check
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/finetune_lm.py $(ARGS)
+
+bench: $(VENV)/.bench $(VENV)/.deepspeed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+package-check: $(VENV)/.dev
+	bash .ci/check-package $(BIN)/python
+
+# torch goes in first, so that no other package chooses its build.
+$(VENV)/.torch: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch
+	touch $@
+
+$(addprefix $(VENV)/.,dev examples bench deepspeed): $(VENV)/.%: pyproject.toml $(VENV)/.torch
+	$(INSTALL) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Group-sharded training for PyTorch Lightning."""

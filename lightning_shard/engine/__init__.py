@@ -1,0 +1,1 @@
+"""The sharding engine: one code path for every stage, with or without a Trainer."""

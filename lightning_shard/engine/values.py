@@ -1,0 +1,103 @@
+"""Tensors that stand for a whole value which no rank holds: one spread over the ranks, and one still on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+Index = tuple[int, ...]
+BoxReader = Callable[[Index, Index], Tensor]
+aten = torch.ops.aten
+
+
+class ShardedValue(Tensor):
+    """A whole tensor of which this rank holds `boxes`: pairs of a corner in the whole and the values there.
+
+    Over all ranks every element lies in exactly one box. Aliases (tied weights) share one `boxes` list.
+    """
+
+    boxes: list[tuple[Index, Tensor]]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, boxes: list[tuple[Index, Tensor]]) -> ShardedValue:
+        value = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+        value.boxes = boxes
+        return value
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedValue(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        value = args[0]
+        if func in (aten.detach.default, aten.alias.default):
+            return cls(value.shape, value.dtype, value.boxes)
+        if func in (aten.clone.default, aten._to_copy.default):
+            dtype = (kwargs or {}).get("dtype") or value.dtype
+            return cls(value.shape, dtype, [(corner, box.to(dtype, copy=True)) for corner, box in value.boxes])
+        raise RuntimeError(
+            f"{func} needs a whole tensor, but with checkpoint_format='sharded' a rank holds only its part. "
+            "Hooks may drop, rename, copy and cast entries; for anything else use checkpoint_format='full'."
+        )
+
+
+class StoredValue(Tensor):
+    """A tensor in a file. `read(corner, size)` loads one box to the host; any torch op loads all of it.
+
+    After an op that may edit it (an in-place op or a view), the loaded tensor takes the file's place.
+    """
+
+    _reader: BoxReader
+    _loaded: list[Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, reader: BoxReader) -> StoredValue:
+        value = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+        value._reader = reader
+        value._loaded = []
+        return value
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StoredValue(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def read(self, corner: Index, size: Index) -> Tensor:
+        return read_box(self._loaded[0], corner, size) if self._loaded else self._reader(corner, size)
+
+    def whole(self) -> Tensor:
+        return self.read((0,) * self.ndim, tuple(self.shape))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.whole().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0] if args else None
+        if isinstance(first, cls):
+            if func in (aten.detach.default, aten.alias.default):
+                alias = cls(first.shape, first.dtype, first._reader)
+                alias._loaded = first._loaded
+                return alias
+            if func._schema.arguments[0].alias_info is not None and not first._loaded:
+                first._loaded.append(first.whole().clone())
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def read_box(source: Tensor, corner: Index, size: Index) -> Tensor:
+    """One box of `source`. Of a stored or memory-mapped tensor, only that box is read."""
+    if isinstance(source, StoredValue):
+        return source.read(corner, size)
+    return source[tuple(slice(start, start + length) for start, length in zip(corner, size, strict=True))]

@@ -1,0 +1,1 @@
+"""Optimizers that know how to run on a shard."""

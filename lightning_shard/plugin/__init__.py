@@ -1,0 +1,1 @@
+"""The Strategy, the Precision plugin and their names. Only this package imports Lightning."""
