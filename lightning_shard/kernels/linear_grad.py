@@ -1,0 +1,142 @@
+"""A linear layer's weight and bias gradients, added straight into their buffers."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_shard.kernels.accumulate import accumulate
+from lightning_shard.kernels.slices import HOST_SLICE, scratch
+
+_HALVES = (torch.bfloat16, torch.float16)
+# Elements of a weight gradient that one CPU product makes. Each product packs its inputs again, so not too few.
+_PRODUCT_BLOCK = 1 << 20
+
+
+@torch.no_grad()
+def fused_linear_param_grad_add(
+    x: Tensor,
+    dout: Tensor,
+    dweight: Tensor | None = None,
+    dbias: Tensor | None = None,
+    *,
+    multi_precision: bool = True,
+    has_bias: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """`dweight += doutᵀ·x` and `dbias += dout` summed over its rows, for `x[..., in]` and `dout[..., out]`.
+
+    Args:
+        x: The layer's input.
+        dout: The gradient of its output, of the same dtype and leading sizes.
+        dweight: `[out, in]`, updated in place. Allocated if missing.
+        dbias: `[out]`, updated in place. Allocated if missing.
+        multi_precision: Half inputs give fp32 results, with no rounding to half on the way. No effect on other inputs.
+        has_bias: If False, `dbias` is left alone and None is returned for it.
+    """
+    if x.dtype != dout.dtype or x.dtype not in (*_HALVES, torch.float32, torch.float64):
+        raise ValueError(f"x and dout must share one floating-point dtype, but are {x.dtype} and {dout.dtype}.")
+    if x.dim() == 0 or dout.dim() == 0 or x.shape[:-1] != dout.shape[:-1]:
+        shapes = f"{tuple(x.shape)} and {tuple(dout.shape)}"
+        raise ValueError(f"x[..., in] and dout[..., out] must have equal leading sizes, but have shapes {shapes}.")
+    if x.device != dout.device:
+        raise ValueError(f"x and dout must be on one device, but are on {x.device} and {dout.device}.")
+    dtype = torch.float32 if multi_precision and x.dtype in _HALVES else x.dtype
+    rows, inputs, outputs = math.prod(x.shape[:-1]), x.size(-1), dout.size(-1)
+    # Both buffers are checked before either changes.
+    weight = _buffer("dweight", dweight, (outputs, inputs), dtype, x.device)
+    bias = _buffer("dbias", dbias, (outputs,), dtype, x.device) if has_bias else None
+    dout = dout.reshape(rows, outputs)
+    add_weight_grad(x.reshape(rows, inputs), dout, weight, overwrite=dweight is None, may_round=False)
+    if bias is not None:
+        add_bias_grad(dout, bias, overwrite=dbias is None)
+    return weight, bias
+
+
+def _buffer(
+    name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    if given is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    if given.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, but has shape {tuple(given.shape)}.")
+    if given.dtype != dtype:
+        raise ValueError(f"{name} must have dtype {dtype} for these inputs and multi_precision, but has {given.dtype}.")
+    if given.device != device:
+        raise ValueError(f"{name} must be on the inputs' device, {device}, but is on {given.device}.")
+    return given
+
+
+@torch.no_grad()
+def add_weight_grad(x: Tensor, dout: Tensor, dweight: Tensor, *, overwrite: bool, may_round: bool = True) -> None:
+    """`dweight[out, in] += dout[rows, out]ᵀ·x[rows, in]`. `dweight` is fp32 or of the inputs' dtype, with any strides.
+
+    With `may_round`, a CPU rounds the product of half inputs to their dtype before adding it, as autograd would.
+    """
+    if x.numel() == 0 or dout.numel() == 0:
+        if overwrite:
+            dweight.zero_()
+        return
+    if not dweight.is_contiguous() and dweight.T.is_contiguous():
+        x, dout, dweight = dout, x, dweight.T
+    # Products with out= are exempt from autocast, so none of them needs a guard.
+    if x.is_cpu and x.dtype in _HALVES:
+        _product_on_cpu(x, dout, dweight, overwrite, may_round)
+    elif dweight.dtype == x.dtype:
+        torch.addmm(dweight, dout.T, x, beta=0 if overwrite else 1, out=dweight)
+    else:
+        _widened_product(x, dout, dweight, overwrite)
+
+
+def _widened_product(x: Tensor, dout: Tensor, dweight: Tensor, overwrite: bool) -> None:
+    torch.addmm(dweight, dout.T.to(dweight.dtype), x.to(dweight.dtype), beta=0 if overwrite else 1, out=dweight)
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has matrix instructions for the half dtype. Without them fp32 is several times faster."""
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _product_on_cpu(x: Tensor, dout: Tensor, dweight: Tensor, overwrite: bool, may_round: bool) -> None:
+    half = x.dtype
+    if not may_round and dweight.dtype != half:
+        _widened_product(x, dout, dweight, overwrite)
+        return
+    working = half if cpu_multiplies(half) else torch.float32
+    x = x.to(working)
+    count = math.ceil(dweight.numel() / _PRODUCT_BLOCK)
+    rows = 64 * math.ceil(dweight.size(0) / count / 64)
+    for block, columns in zip(dweight.split(rows), dout.split(rows, dim=1), strict=True):
+        product = scratch("product", block.numel(), working, x.device).view(block.shape)
+        torch.mm(columns.to(working).T, x, out=product)
+        if working != half:  # Rounded all the same, so that results do not depend on the kind of CPU.
+            product = scratch("product", block.numel(), half, x.device).view(block.shape).copy_(product)
+        accumulate(block, product, overwrite=overwrite)
+
+
+@torch.no_grad()
+def add_bias_grad(dout: Tensor, dbias: Tensor, *, overwrite: bool) -> None:
+    """`dbias[out] +=` the rows of `dout[rows, out]`, summed in fp32 or better, in a fixed order."""
+    _bias_with_torch(dout, dbias, overwrite)
+
+
+def _bias_with_torch(dout: Tensor, dbias: Tensor, overwrite: bool) -> None:
+    dtype = torch.promote_types(dout.dtype, torch.float32)
+    if dout.is_cpu and dout.dtype != dtype and dout.numel() > HOST_SLICE:
+        # On CPU a widening sum first casts its whole operand.
+        total = dout.new_zeros(dout.size(1), dtype=dtype)
+        for part in dout.split(max(8, HOST_SLICE // dout.size(1))):
+            total += scratch("widened", part.numel(), dtype, part.device).view(part.shape).copy_(part).sum(0)
+    else:
+        total = dout.sum(0, dtype=dtype)
+    if overwrite:
+        dbias.copy_(total)
+    else:
+        dbias.add_(total)

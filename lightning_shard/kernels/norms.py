@@ -1,0 +1,65 @@
+"""The squared norm and the non-finite flag of each piece of a shard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_shard.kernels.slices import HOST_SLICE, on_host, scratch
+
+# torch's CPU norm adds up in a few fp32 lanes, so its error grows with the length: about 1e-6 at worst for this one.
+_ROW = 1024
+
+
+@torch.no_grad()
+def squared_norms(pieces: Sequence[Tensor]) -> Tensor:
+    """`[len(pieces), 2]`: each piece's sum of squares, and 1.0 if it holds inf or NaN.
+
+    A finite piece whose sum overflows is not flagged. The result is fp32, or fp64 for fp64 pieces.
+    """
+    if not pieces:
+        raise ValueError("squared_norms needs at least one piece, to know the device.")
+    return _with_torch(pieces)
+
+
+def sums_of_squares(pieces: Sequence[Tensor]) -> Tensor:
+    """The torch path's first column."""
+    dtype, device = torch.promote_types(pieces[0].dtype, torch.float32), pieces[0].device
+    if not on_host(pieces[0]):
+        return torch.stack(torch._foreach_norm(_without_empty(pieces), 2, dtype=dtype)).square_()
+    short = [piece if piece.numel() <= _ROW else _row_norms(piece, dtype, device) for piece in pieces]
+    return torch.stack(torch._foreach_norm(short, 2, dtype=dtype)).square_()
+
+
+def _row_norms(piece: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """At most `_ROW` values whose norm is that of `piece`."""
+    norms = []
+    for part in (piece,) if piece.dtype == dtype else piece.split(HOST_SLICE):
+        if part.dtype != dtype:
+            part = scratch("widened", part.numel(), dtype, device).copy_(part)
+        tail = part.numel() % _ROW
+        if tail:
+            norms.append(torch.linalg.vector_norm(part[-tail:], dim=0, keepdim=True))
+            part = part[:-tail]
+        norms.append(torch.linalg.vector_norm(part.view(-1, _ROW), dim=1))
+    joined = norms[0] if len(norms) == 1 else torch.cat(norms)
+    return joined if joined.numel() <= _ROW else _row_norms(joined, dtype, device)
+
+
+def _without_empty(pieces: Sequence[Tensor]) -> list[Tensor]:
+    zero = pieces[0].new_zeros(1)
+    return [piece if piece.numel() else zero for piece in pieces]
+
+
+def _with_torch(pieces: Sequence[Tensor]) -> Tensor:
+    sums = sums_of_squares(pieces)
+    flags = ~sums.isfinite()
+    if on_host(sums):
+        for index in flags.nonzero().flatten().tolist():
+            flags[index] = not all(part.isfinite().all() for part in pieces[index].split(HOST_SLICE))
+    else:
+        largest = torch.stack(torch._foreach_norm(_without_empty(pieces), float("inf")))
+        flags = sums.isnan() | ~largest.isfinite()
+    return torch.stack([sums, flags.to(sums.dtype)], dim=1)
