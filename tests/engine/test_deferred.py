@@ -1,0 +1,441 @@
+import copy
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.init import orthogonal_
+
+from lightning_shard.engine.deferred import Materializer, recording, set_source
+from lightning_shard.engine.values import StoredValue, read_box
+from tests import ranks
+
+SMALL = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 3}
+SMALL |= {"bos_token_id": 1, "eos_token_id": 2}
+FAMILIES = {
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SMALL, intermediate_size=96, tie_word_embeddings=True)
+    ),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL, n_positions=32)),
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SMALL, intermediate_size=96)),
+    "transformer": lambda: nn.Transformer(64, 2, 2, 1, 96, batch_first=True),
+    "convolution": lambda: nn.Sequential(nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.LSTM(32, 32)),
+}
+
+
+def recorded(build, seed=0):
+    torch.manual_seed(seed)
+    with recording(), torch.device("meta"):
+        return build()
+
+
+def tensors(model):
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def values(model):
+    materializer = Materializer(model)
+    materializer.check()
+    return {name: materializer.value(tensor) for name, tensor in tensors(model).items() if tensor.is_meta}
+
+
+def refusal(model):
+    with pytest.raises(RuntimeError, match="no known value") as error, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        Materializer(model).check()
+    return str(error.value)
+
+
+def assert_like_eager(found, build):
+    """Elements that no seed changes are equal; the others agree in mean and spread, to five standard errors."""
+    torch.manual_seed(1)
+    first = tensors(build())
+    second = tensors(build())
+    assert found.keys() == first.keys()
+    for name, value in found.items():
+        expected = first[name].detach()
+        assert (value.dtype, value.shape, value.device.type) == (expected.dtype, expected.shape, "cpu"), name
+        fixed = expected == second[name]
+        assert torch.equal(value[fixed], expected[fixed]), name
+        ours, theirs = value[~fixed].double(), expected[~fixed].double()
+        if ours.numel() > 1:
+            error = 5 * theirs.std() * (2 / ours.numel()) ** 0.5
+            assert abs(ours.mean() - theirs.mean()) < error, name
+            assert abs(ours.std() - theirs.std()) < error, name
+
+
+class Handmade(nn.Module):
+    """Every way of setting a value that needs no random numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.bare = nn.Parameter(torch.full((3, 4), 0.5))
+        self.listed = nn.Parameter(torch.tensor([[1.0, 2.0], [3.0, 4.0]]).t())
+        self.scalar = nn.Parameter(torch.tensor(1 / 0.07).log())
+        self.empty = nn.Parameter(torch.empty(0, 3))
+        self.register_buffer("inv_freq", 1 / 10000 ** (torch.arange(0, 8, 2).float() / 8), persistent=False)
+        self.register_buffer("mask", torch.ones(4, 4, dtype=torch.bool).tril())
+        self.register_buffer("meant_nan", torch.empty(2))
+        self.meant_nan[0], self.meant_nan[1] = float("nan"), 1.0
+        self.register_buffer("positions", (torch.arange(9) % 3 == 0).nonzero())
+        self.register_buffer("turns", torch.polar(torch.ones(3), torch.arange(3.0)).conj())
+        self.layer = nn.Linear(4, 4)
+        nn.init.eye_(self.layer.weight)
+        self.layer.bias.data = torch.linspace(0, 1, 4)
+        self.earlier = copy.deepcopy(self.layer)
+        self.layer.weight.data[1:3].mul_(3).add_(self.bare[:2].detach())
+        self.layer.weight.data[[0, 3], 1] = 7.0
+        self.layer.bias.data.copy_(self.layer.bias.new_tensor([4, 3, 2, 1]))
+        self.halves = nn.Parameter(torch.empty(2, 3))
+        for row, half in enumerate(self.halves.data):
+            half.fill_(row + torch.linspace(0, 1, 5)[1].item())
+        self.dirac = nn.Conv1d(2, 2, 3, bias=False)
+        nn.init.dirac_(self.dirac.weight)
+        self.narrow = copy.deepcopy(self.layer).to(torch.bfloat16)
+        self.from_host = nn.Parameter(torch.arange(3.0, device="cpu").to(self.bare.device))
+        self.rates = torch.linspace(0, 1, 3).tolist()
+        self.plain = torch.arange(3) * 2
+        self.nested = {"tables": [torch.ones(2), (self.plain, 5)]}
+
+
+def test_deterministic_initialisation_equals_eager_construction():
+    model, eager = recorded(Handmade), Handmade()
+    torch.testing.assert_close(values(model), tensors(eager), rtol=0, atol=0, equal_nan=True)
+    assert model.rates == eager.rates
+
+
+def test_buffers_and_attributes_become_real_and_stay_shared():
+    model = recorded(lambda: nn.ModuleList([Handmade(), torchmetrics.MeanMetric()]))
+    Materializer(model).materialize_buffers()
+    built, eager = model[0], Handmade()
+    torch.testing.assert_close(dict(built.named_buffers()), dict(eager.named_buffers()), equal_nan=True)
+    torch.testing.assert_close(built.nested, eager.nested)
+    assert built.nested["tables"][1][0] is built.plain
+    assert "inv_freq" not in built.state_dict()
+    assert built.bare.is_meta
+    assert model[1].to("cpu")(torch.tensor([1.0, 3.0])) == 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_recorded_models_are_initialised_like_eager_ones(family):
+    assert_like_eager(values(recorded(FAMILIES[family])), FAMILIES[family])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_unrecorded_models_fall_back_on_their_initialisers(family):
+    with torch.device("meta"):
+        model = FAMILIES[family]()
+    with pytest.warns(UserWarning, match="outside `configure_model`"):
+        assert_like_eager(values(model), FAMILIES[family])
+
+
+def test_initialisers_that_skip_meta_tensors_are_replayed():
+    def build():
+        model = nn.ModuleList(nn.Linear(40, 40, bias=False) for _ in range(3))
+        nn.init.trunc_normal_(model[0].weight, mean=5.0, a=4.5, b=6.0)
+        orthogonal_(model[1].weight, gain=2)
+        nn.init.sparse_(model[2].weight.data, sparsity=0.25)
+        return model
+
+    truncated, orthogonal, sparse = values(recorded(build)).values()
+    assert 4.5 <= truncated.min() < 4.6 and 5.9 < truncated.max() <= 6
+    torch.testing.assert_close(orthogonal @ orthogonal.T, 4 * torch.eye(40))
+    assert (sparse == 0).sum(0).tolist() == [10] * 40
+
+
+def test_edits_after_a_transformers_model_is_built_are_kept():
+    def build():
+        model = FAMILIES["llama"]()
+        model.model.layers[0].mlp.down_proj.weight.data.zero_()
+        return model
+
+    assert_like_eager(values(recorded(build)), build)
+
+
+def test_random_values_follow_the_seed_and_not_the_order_of_replay():
+    def build():
+        model = nn.ModuleList([nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)])
+        return model.append(copy.deepcopy(model[0]))
+
+    first, other_seed = values(recorded(build)), values(recorded(build, seed=1))
+    model = recorded(build)
+    materializer, state = Materializer(model), torch.get_rng_state()
+    for name, tensor in reversed(tensors(model).items()):
+        assert torch.equal(materializer.value(tensor), first[name])
+        assert not torch.equal(other_seed[name], first[name])
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(first["0.weight"], first["2.weight"])
+    assert not torch.equal(first["0.weight"], first["1.weight"])
+
+
+def test_seeding_again_and_own_generators_repeat_values():
+    def build():
+        drawn = []
+        for _ in range(2):
+            torch.manual_seed(5)
+            generator = torch.Generator("cpu").manual_seed(6)
+            drawn += [torch.randn(9), *(torch.empty(9).normal_(generator=generator) for _ in range(2))]
+        return nn.ParameterList(drawn)
+
+    drawn = [tuple(value.tolist()) for value in values(recorded(build)).values()]
+    assert drawn[:3] == drawn[3:]
+    assert len(set(drawn)) == 3
+
+
+@pytest.mark.parametrize("drawn_before", [0, 1, 623, 624, 625])
+def test_recording_leaves_the_random_stream_alone(drawn_before):
+    def stream(between):
+        torch.manual_seed(3)
+        torch.rand(drawn_before)
+        between()
+        return torch.rand(2000)
+
+    def build():
+        with recording(), torch.device("meta"):
+            nn.Linear(4, 4)
+
+    assert torch.equal(stream(build), stream(lambda: None))
+
+
+def test_default_dtype_at_construction_is_replayed():
+    def build():
+        torch.set_default_dtype(torch.float64)
+        try:
+            return nn.ParameterList([torch.ones(2) / 3])
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert values(recorded(build))["0"].tolist() == [1 / 3] * 2
+
+
+def test_from_pretrained_and_to_empty_are_unaffected(tmp_path):
+    FAMILIES["llama"]().save_pretrained(tmp_path)
+
+    def build():
+        torch.manual_seed(0)
+        loaded = transformers.LlamaForSequenceClassification.from_pretrained(tmp_path)
+        with torch.device("meta"):
+            emptied = FAMILIES["llama"]()
+        emptied.to_empty(device="cpu").init_weights()
+        return tensors(nn.ModuleList([loaded, emptied]))
+
+    original = transformers.PreTrainedModel.init_weights
+    with recording(), recording():
+        found = build()
+    assert transformers.PreTrainedModel.init_weights is original
+    torch.testing.assert_close(found, build(), rtol=0, atol=0)
+
+
+def test_lora_on_a_meta_model():
+    import peft
+
+    with recording():
+        with torch.device("meta"):
+            model = FAMILIES["llama"]()
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj"]))
+    assert_like_eager(
+        values(model),
+        lambda: peft.get_peft_model(FAMILIES["llama"](), peft.LoraConfig(r=16, target_modules=["q_proj"])),
+    )
+
+
+def stored(tensor, reads):
+    def read(corner, size):
+        reads.append(size)
+        return read_box(tensor, corner, size)
+
+    return StoredValue(tensor.shape, tensor.dtype, read)
+
+
+@pytest.mark.filterwarnings("error")
+def test_sources_and_loaded_state_stay_on_disk_until_read():
+    weight, bias, reads = torch.randn(3, 2).bfloat16(), torch.randn(3), []
+    model = recorded(lambda: nn.Linear(2, 3))
+    with recording():
+        model.load_state_dict({"bias": stored(bias, reads)}, strict=False)
+    set_source(model.weight, stored(weight, reads))
+    found = values(model)
+    assert reads == []
+    assert torch.equal(found["bias"].whole(), bias)
+    torch.testing.assert_close(found["weight"].read((1, 0), (1, 2)), weight[1:2].float())
+    assert reads == [(3,), (1, 2)]
+    with pytest.raises(ValueError, match=r"\(2,\) cannot fill .* \(3,\)"):
+        set_source(model.bias, torch.ones(2))
+
+
+def test_a_source_given_after_the_check_counts():
+    model = recorded(lambda: nn.Linear(2, 2))
+    materializer = Materializer(model)
+    materializer.check()
+    set_source(model.bias, torch.ones(2))
+    assert materializer.value(model.bias).tolist() == [1, 1]
+
+
+def test_an_edit_after_loading_applies_to_the_loaded_value():
+    with recording():
+        model = nn.Linear(2, 2, bias=False, device="meta")
+        set_source(model.weight, stored(torch.ones(2, 2), []))
+        model.weight.data[0].mul_(3)
+    assert values(model)["weight"].tolist() == [[3, 3], [1, 1]]
+
+
+def test_a_copy_keeps_the_value_that_its_source_had():
+    source, later = torch.ones(100, 100), torch.ones(100, 100)
+    with recording():
+        model = nn.ParameterList([source.to("meta"), later.to("meta")])
+        source.zero_()
+    later.zero_()
+    materializer = Materializer(model)
+    assert materializer.value(model[0]).eq(1).all()
+    with pytest.raises(RuntimeError, match=r"of 1 could not be replayed.*edited since"):
+        materializer.value(model[1])
+
+
+@pytest.mark.parametrize("ending", ["close", "delete"])
+def test_history_is_freed(ending):
+    source = torch.ones(100, 100)
+    with recording():
+        model = nn.Linear(100, 100, bias=False, device="meta")
+        model.load_state_dict({"weight": source})
+    alive = weakref.ref(source.untyped_storage())
+    del source
+    assert alive() is not None
+    if ending == "close":
+        Materializer(model).close()
+    else:
+        del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_every_unwritten_tensor_is_named():
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.never = nn.Parameter(torch.empty(3))
+        model.partly = nn.Parameter(torch.empty(3))
+        model.partly.data[:2] = 1
+        model.derived = nn.Parameter(torch.empty(3) * 2)
+        model.register_buffer("counts", torch.empty(3, dtype=torch.int64))
+        model.counts[0] = 1
+        return model
+
+    message = refusal(recorded(build))
+    assert "never, partly, derived, counts: its initialisation leaves elements unwritten" in message
+    assert "0.weight" not in message
+    assert "configure_model" in message
+
+
+@pytest.mark.parametrize("edit", [lambda layer: nn.init.zeros_(layer.weight), lambda layer: layer.half()])
+def test_an_edit_after_the_recording_is_refused(edit):
+    model = recorded(lambda: nn.Linear(2, 2, bias=False))
+    edit(model)
+    with recording():
+        pass
+    assert "weight: it was edited" in refusal(model)
+    set_source(model.weight, torch.ones(2, 2))
+    assert values(model)["weight"].eq(1).all()
+
+
+class ResetsItsChildren(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head, self.other = nn.Embedding(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.head.weight = self.embedding.weight
+        self.gain = nn.Parameter(torch.empty(4))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.constant_(self.head.weight, 2.0)
+        self.other.weight.data.zero_()
+        self.gain.data = torch.arange(4.0)
+
+
+def test_fallback_lets_a_parent_override_and_spares_real_tensors():
+    with torch.device("meta"):
+        model = ResetsItsChildren()
+    model.other = nn.Linear(4, 4)
+    before = model.other.weight.detach().clone()
+    with pytest.warns(UserWarning, match="3 tensors"):
+        found = values(model)
+    assert found["embedding.weight"].eq(2).all()
+    assert found["gain"].tolist() == [0, 1, 2, 3]
+    assert torch.equal(model.other.weight, before)
+
+
+class WritesThroughData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.start_at_zero()
+
+    def start_at_zero(self):
+        self.layer.weight.data.zero_()
+
+
+class ReplacesAWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.layer.weight = nn.Parameter(torch.eye(2))
+
+
+def edited_from_outside():
+    model = nn.ModuleDict({"layer": nn.Linear(2, 2)})
+    nn.init.zeros_(model.layer.weight)
+    return model
+
+
+@pytest.mark.parametrize("build", [WritesThroughData, ReplacesAWeight, edited_from_outside])
+def test_fallback_refuses_what_the_initialisers_do_not_explain(build):
+    with torch.device("meta"):
+        model = build()
+    assert "layer.weight" in refusal(model)
+
+
+def tensor_parallel_values():
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    styles = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+
+    def build():
+        return nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 4))
+
+    def split_then_edit():
+        model = parallelize_module(build(), mesh, styles)
+        model[0].bias.data.fill_(2)
+        nn.init.trunc_normal_(model[1].weight, mean=9.0, a=8.0, b=10.0)
+        model[1].bias = nn.Parameter(distribute_tensor(torch.arange(4.0), mesh, [Shard(0)]))
+        return model.double()
+
+    def edit_one_part():
+        model = parallelize_module(build(), mesh, styles)
+        with torch.no_grad():
+            model[0].weight.to_local().zero_()
+        return model
+
+    whole = values(recorded(build))
+    torch.testing.assert_close(values(recorded(lambda: parallelize_module(build(), mesh, styles))), whole)
+
+    edited = values(recorded(split_then_edit))
+    assert torch.equal(edited["0.weight"], whole["0.weight"].double())
+    assert edited["0.bias"].tolist() == [2] * 5
+    assert edited["1.weight"].shape == (4, 5) and edited["1.weight"].min() >= 8
+    assert edited["1.bias"].tolist() == [0, 1, 2, 3]
+    assert "0.weight: one rank's part" in refusal(recorded(edit_one_part))
+
+    with torch.device("meta"):
+        model = build()
+    for name, parameter in model.named_parameters():
+        set_source(parameter, whole[name])
+    torch.testing.assert_close(values(parallelize_module(model, mesh, styles)), whole)
+
+
+def test_history_follows_parameters_into_dtensors():
+    ranks.run(2, tensor_parallel_values)
