@@ -31,6 +31,15 @@ class ShardedValue(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedValue(shape={tuple(self.shape)}, dtype={self.dtype})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise RuntimeError(
+            "With checkpoint_format='sharded' a rank holds only its part of a weight, which cannot be pickled. "
+            "Keep it in the checkpoint's own dicts, lists and tuples, or use checkpoint_format='full'."
+        )
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         value = args[0]

@@ -1,0 +1,56 @@
+"""What goes wrong with a checkpoint, and how every rank hears of it."""
+
+from __future__ import annotations
+
+import builtins
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# An all-gather of Python objects: every rank passes its own and gets all of them, in rank order.
+Exchange = Callable[[Any], list[Any]]
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written or used. The message names the file or key."""
+
+
+def alone(value: Any) -> list[Any]:
+    """The `Exchange` of a single process."""
+    return [value]
+
+
+def agreed(exchange: Exchange, action: Callable[[], T]) -> list[T]:
+    """Runs `action` on this rank and returns every rank's result. If it fails on any rank, all of them raise."""
+    try:
+        outcome: tuple[Any, Any] = (action(), None)
+    except Exception as error:
+        exchange((None, _portable(error)))
+        raise
+    outcomes = exchange(outcome)
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            kind, number, message = failure
+            message = f"{message} (on rank {rank})"
+            raise OSError(number, message) if number else kind(message)
+    return [result for result, _ in outcomes]
+
+
+def _portable(error: Exception) -> tuple[type[Exception], int | None, str]:
+    """Enough to raise the same kind of error elsewhere, so that one `except` clause catches it on every rank."""
+    if isinstance(error, OSError) and error.errno:
+        return OSError, error.errno, str(error).removeprefix(f"[Errno {error.errno}] ")
+    kind = type(error)
+    is_builtin = getattr(builtins, kind.__name__, None) is kind and len(error.args) == 1
+    if is_builtin or kind in (CheckpointError, pickle.UnpicklingError):
+        return kind, None, str(error)
+    return CheckpointError, None, f"{kind.__name__}: {error}"
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

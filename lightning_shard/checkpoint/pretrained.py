@@ -1,0 +1,96 @@
+"""Loads Hugging Face weights into a model that no rank needs to hold whole."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from lightning_shard.checkpoint.errors import CheckpointError, some
+from lightning_shard.checkpoint.files import PathLike
+from lightning_shard.checkpoint.safetensors_files import open_weights
+from lightning_shard.engine.deferred import set_source
+
+# How older files on the hub end the names of today's tensors.
+_OLD_ENDINGS = {
+    "LayerNorm.weight": "LayerNorm.gamma",
+    "LayerNorm.bias": "LayerNorm.beta",
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
+
+
+def load_pretrained(module: nn.Module, folder: PathLike, *, strict: bool = True) -> list[str]:
+    """Loads the safetensors weights in `folder` (or one such file) into `module`, in the module's dtypes.
+
+    Tensors on the meta device are only told where their values lie; each rank reads its part when the model is
+    sharded. Nothing changes unless every shape fits. With `strict=False`, tensors that the files lack, such as a
+    new head, keep their initialisation. Returns their names.
+    """
+    stored = open_weights(Path(folder).expanduser())
+    prefix = getattr(module, "base_model_prefix", "")
+    tensors = dict(_saved_tensors(module))
+    matches = {name: next((key for key in _spellings(name, prefix) if key in stored), None) for name in tensors}
+    # A file holds a tied weight under any one of its names.
+    keys: dict[int, str] = {}
+    for name, key in matches.items():
+        if key is not None:
+            keys.setdefault(id(tensors[name]), key)
+    sources = {name: stored[keys[id(tensor)]] for name, tensor in tensors.items() if id(tensor) in keys}
+
+    missing = _not_excused(module, "missing", [name for name in tensors if name not in sources])
+    known = {*matches.values(), *(key for name, _ in module.named_buffers() for key in _spellings(name, prefix))}
+    unused = _not_excused(module, "unexpected", [key for key in stored if key not in known])
+    if (missing and strict) or not sources:
+        remedy = "Pass strict=False if they are new." if sources else "Pass the Hugging Face model itself."
+        if unused:
+            remedy += (
+                f" The files hold {some(unused, 3)} instead. If transformers renames these as it loads them, write "
+                "them once with save_pretrained(folder, save_original_format=False)."
+            )
+        raise CheckpointError(f"The weights in {folder} lack {some(missing)} of {type(module).__name__}. {remedy}")
+    misfits = [
+        f"{name} is {list(source.shape)} there and {list(tensors[name].shape)} in the model"
+        for name, source in sources.items()
+        if source.shape != tensors[name].shape
+    ]
+    if misfits:
+        raise CheckpointError(f"The weights in {folder} do not fit {type(module).__name__}: {some(misfits, 3)}.")
+    if unused:
+        warnings.warn(f"{type(module).__name__} has no place for {some(unused)} in {folder}.", stacklevel=2)
+
+    real = {name: source for name, source in sources.items() if not tensors[name].is_meta}
+    for name, source in sources.items():
+        if name not in real:
+            set_source(tensors[name], source)
+    if real:
+        module.load_state_dict(real, strict=False)
+    return missing
+
+
+def _saved_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of the state dict. `state_dict()` itself would gather those of a sharded module."""
+    yield from module.named_parameters(remove_duplicate=False)
+    for path, owner in module.named_modules(remove_duplicate=False):
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+            if name not in owner._non_persistent_buffers_set:
+                yield f"{path}.{name}" if path else name, buffer
+
+
+def _spellings(name: str, prefix: str) -> list[str]:
+    """The keys under which a file may hold `name`: it may come from the base model or from one with a head."""
+    name = name.replace("_orig_mod.", "")
+    names = [name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"] if prefix else [name]
+    for new, old in _OLD_ENDINGS.items():
+        if name.endswith(new):
+            names += [key.removesuffix(new) + old for key in names]
+    return names
+
+
+def _not_excused(module: nn.Module, kind: str, keys: list[str]) -> list[str]:
+    """Leaves out the keys that a Hugging Face model declares harmless, such as GPT-2's old attention masks."""
+    patterns = getattr(module, f"_keys_to_ignore_on_load_{kind}", None) or ()
+    return [key for key in keys if not any(re.search(pattern, key) for pattern in patterns)]

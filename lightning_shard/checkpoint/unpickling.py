@@ -1,0 +1,120 @@
+"""Reads pickles without running code from them."""
+
+from __future__ import annotations
+
+import collections
+import io
+import pickle
+import types
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from lightning_shard.checkpoint.errors import CheckpointError
+
+# Lightning's `weights_only`, or "skip": an object of a foreign class is read as an inert `Skipped`.
+Trust = bool | Literal["skip"] | None
+
+
+class Skipped:
+    """Stands for an object whose class was not imported. It swallows whatever the pickle builds it from."""
+
+    origin = ""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Skipped:
+        return super().__new__(cls)
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Skipped:
+        return self
+
+    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+_HARMLESS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
+    ("torch._utils", "_rebuild_tensor_v3"): torch._utils._rebuild_tensor_v3,
+    ("torch._utils", "_rebuild_parameter"): torch._utils._rebuild_parameter,
+    ("torch", "Size"): torch.Size,
+    ("torch", "device"): torch.device,
+    ("collections", "Counter"): collections.Counter,
+    ("__builtin__", "set"): set,
+    ("_codecs", "encode"): str.encode,
+}
+
+
+def _copy_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A pickle can set attributes on what it looks up, so it is not handed torch's own functions."""
+    return lambda *args: function(*args)
+
+
+class _SkippingUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) in _HARMLESS:
+            return _copy_of(_HARMLESS[module, name])
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return torch.UntypedStorage
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        return type("Skipped", (Skipped,), {"origin": f"{module}.{name}"})
+
+
+_SKIPPING_PICKLE = types.ModuleType("skipping_pickle")
+_SKIPPING_PICKLE.Unpickler = _SkippingUnpickler  # type: ignore[attr-defined]
+
+
+def load_object(source: str | bytes, label: object, weights_only: Trust) -> Any:
+    """`torch.load` to the host, of bytes or of a local file, which is mapped. Errors name `label`."""
+
+    def load(**options: Any) -> Any:
+        if isinstance(source, bytes):
+            return torch.load(io.BytesIO(source), map_location="cpu", **options)
+        return torch.load(source, map_location="cpu", mmap=is_zip, **options)
+
+    head = source[:2] if isinstance(source, bytes) else _first_bytes(source)
+    is_zip = head == b"PK"
+    if not is_zip and head[:1] != pickle.PROTO:
+        raise CheckpointError(f"{label} is {'not a checkpoint: torch.save did not write it' if head else 'empty'}.")
+    if is_zip and not zipfile.is_zipfile(io.BytesIO(source) if isinstance(source, bytes) else source):
+        raise CheckpointError(f"{label} is truncated: the index at its end is missing. Use an earlier checkpoint.")
+    try:
+        try:
+            return load(weights_only=True if weights_only == "skip" else weights_only)
+        except pickle.UnpicklingError:
+            if weights_only != "skip" or not is_zip:
+                raise
+            return load(weights_only=False, pickle_module=_SKIPPING_PICKLE)
+    except pickle.UnpicklingError as error:
+        raise pickle.UnpicklingError(
+            f"{label} is damaged, or holds objects whose loading would run code. If you trust it, pass "
+            f"weights_only=False beside ckpt_path, or --trust to lightning-shard.\n{error}"
+        ) from error
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{label} cannot be read: {type(error).__name__}: {error}") from error
+
+
+def _first_bytes(path: str) -> bytes:
+    with open(path, "rb") as stream:
+        return stream.read(2)
+
+
+def load_restricted(data: bytes, allowed: Mapping[tuple[str, str], Any]) -> Any:
+    """Unpickles data that may name nothing but dtypes and the `allowed` (module, name) pairs."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+                return vars(torch)[name]
+            if (module, name) not in allowed:
+                raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place there")
+            return allowed[module, name]
+
+    return Unpickler(io.BytesIO(data)).load()
