@@ -87,6 +87,7 @@ class Materializer:
         """Replaces meta buffers and tensor attributes by real ones. Those that were shared stay shared."""
         views = self._resolve()
         made: dict[int, Tensor] = {}
+        table: dict[str, Any]
 
         def real(value: Any) -> Any:
             if type(value) in (list, dict):

@@ -74,7 +74,7 @@ class _Shadow:
         return copy
 
     def _initialise(self, module: Any, own: list[_Slot], below: list[_Slot]) -> None:
-        kind = type(module)
+        kind: type = type(module)
         try:
             reset = next((name for name in _RESETS if callable(getattr(kind, name, None))), None)
             if reset:

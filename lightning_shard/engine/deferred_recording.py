@@ -37,6 +37,8 @@ _SKIPPED_ON_META = {
     function.__code__: function
     for function in (nn.init._no_grad_trunc_normal_, nn.init.orthogonal_, nn.init.sparse_, nn.init.dirac_)
 }
+_GET_IS_META = vars(torch._C.TensorBase)["is_meta"].__get__
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _LOAD_STATE = nn.Module._load_from_state_dict.__code__
 
 
@@ -172,6 +174,8 @@ class _AboveDispatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (Tensor.__getitem__, Tensor.__setitem__) and args[0].is_meta:
             args = (args[0], *_indexed_with_tensors(*args))
+        elif func == _SET_DATA and _is_meta(args[0]) and not args[1].is_meta:
+            args = (args[0], args[1].to("meta"))
         result = func(*args, **kwargs)
         if func in _FROM_DATA and result.is_meta:
             data = args[1:] if func is Tensor.new_tensor else args
@@ -180,7 +184,7 @@ class _AboveDispatcher(TorchFunctionMode):
                 on_host.pop("copy", None)
                 with history.real_tensors():
                     history.record_copy(result, func(*args, **on_host))
-        elif result is True and func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
+        elif result is True and func == _GET_IS_META:
             caller = _direct_caller()
             if caller.f_code in _SKIPPED_ON_META:
                 _record_initialiser(caller)

@@ -101,6 +101,8 @@ class Handmade(nn.Module):
         nn.init.dirac_(self.dirac.weight)
         self.narrow = copy.deepcopy(self.layer).to(torch.bfloat16)
         self.from_host = nn.Parameter(torch.arange(3.0, device="cpu").to(self.bare.device))
+        self.assigned = nn.Parameter(torch.empty(2))
+        self.assigned.data = torch.ones(2, device="cpu")
         self.rates = torch.linspace(0, 1, 3).tolist()
         self.plain = torch.arange(3) * 2
         self.nested = {"tables": [torch.ones(2), (self.plain, 5)]}
