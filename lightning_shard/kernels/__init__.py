@@ -1,7 +1,16 @@
-"""The hot path's operations: one a file, each with a torch path and a Triton path behind one signature."""
+"""The hot path's operations: one a file, each with a torch path and a CUDA path behind one signature."""
 
 import torch
 
+from lightning_shard.kernels import accumulate, adamw, dispatch, edits, lamb, linear_grad, norms  # noqa: F401
+
 
 def warm_up(device: torch.device, dtype: torch.dtype) -> None:
-    """Runs the self-checks now, so that no training step has to read the device for them."""
+    """Runs the self-checks for training in `dtype` now, so that no step has to read the device for them."""
+    if device.type not in dispatch.FUSED_DEVICE_TYPES:
+        return
+    # A tensor's device has an index, which a bare "cuda" lacks.
+    device = torch.empty(0, device=device).device
+    for kernel in dispatch.KERNELS.values():
+        kernel.ready(device, dtype)
+        kernel.ready(device, torch.float32)

@@ -7,38 +7,25 @@ which is cheaper than keeping it, and moves the weights.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_shard.kernels.edits import absorb_batch, round_batch
+from lightning_shard.kernels.adamw import (
+    Operands,
+    Settings,
+    adam_direction,
+    example_operands,
+    kernel_dtype,
+    launch_tables,
+    next_moments,
+)
+from lightning_shard.kernels.dispatch import Kernel, Sampler
+from lightning_shard.kernels.edits import absorb_batch, load_absorbed, round_batch
+from lightning_shard.kernels.language import jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.norms import sums_of_squares
 from lightning_shard.kernels.slices import batches, on_host
-from lightning_shard.kernels.tables import upload
-
-
-class Settings(NamedTuple):
-    """What a piece's update depends on. `step` counts this step."""
-
-    step: float
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-
-
-class Operands(NamedTuple):
-    """Dense 1-D pieces, with one dtype in each list. `weights` are the half copies, if there are any."""
-
-    masters: Sequence[Tensor]
-    grads: Sequence[Tensor]
-    exp_avgs: Sequence[Tensor]
-    exp_avg_sqs: Sequence[Tensor]
-    weights: Sequence[Tensor] | None
-    settings: Sequence[Settings]
+from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_by_piece, upload
 
 
 @torch.no_grad()
@@ -47,7 +34,7 @@ def lamb_moments(operands: Operands, *, grad_factor: Tensor, skip: Tensor, norm_
 
     p is rounded to `norm_dtype` for its sum. With a nonzero `skip` nothing changes, and the sums mean nothing.
     """
-    return _moments_with_torch(operands, grad_factor, skip, norm_dtype)
+    return _MOMENTS.run(operands.masters[0].device, kernel_dtype(operands), operands, grad_factor, skip, norm_dtype)
 
 
 @torch.no_grad()
@@ -55,7 +42,7 @@ def lamb_apply(operands: Operands, sums: Tensor, *, skip: Tensor) -> None:
     """Pass two. `p -= lr · r · u`, with the trust ratio r from the whole tensors' `sums`; writes the half weights."""
     norms = sums.sqrt()
     ratios = torch.where((norms == 0).any(dim=1), 1.0, norms[:, 0] / norms[:, 1])
-    _apply_with_torch(operands, ratios, skip)
+    _APPLY.run(ratios.device, kernel_dtype(operands), operands, ratios, skip)
 
 
 def _alike(operands: Operands) -> list[tuple[Settings, list[int], Operands]]:
@@ -141,3 +128,142 @@ def _apply_with_torch(operands: Operands, ratios: Tensor, skip: Tensor) -> None:
                     master.add_(direction, alpha=-settings.lr * scale)
             if alike.weights:
                 round_batch(masters, batch.of(alike.weights), unread_skip)
+
+
+def _moments_with_triton(operands: Operands, grad_factor: Tensor, skip: Tensor, norm_dtype: torch.dtype) -> Tensor:
+    table, constants = launch_tables(operands)
+    if not table.blocks:
+        return constants.new_zeros(len(operands.masters), 2)
+    partial_sums = constants.new_zeros(table.blocks, 2)
+    _moments_kernel[(table.blocks,)](
+        *table,
+        constants,
+        grad_factor,
+        skip,
+        partial_sums,
+        GRAD=triton_dtype(operands.grads[0].dtype),
+        WEIGHT=triton_dtype((operands.weights or operands.masters)[0].dtype),
+        NORM=triton_dtype(norm_dtype),
+        BLOCK=BLOCK,
+        num_warps=WARPS,
+    )
+    return sum_by_piece(table, partial_sums)
+
+
+@jit
+def _moments_kernel(
+    rows: tl.tensor,
+    owners: tl.tensor,
+    constants: tl.tensor,
+    grad_factor: tl.tensor,
+    skip: tl.tensor,
+    partial_sums: tl.tensor,
+    GRAD: tl.constexpr,
+    WEIGHT: tl.constexpr,  # fp32 if there is no half copy.
+    NORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    piece, row, start, count, whole = locate(rows, owners, BLOCK)
+    constants += piece * 9
+    factor = tl.load(grad_factor).to(tl.float32)
+    out = partial_sums + tl.program_id(0).to(tl.int64) * 2
+    if tl.load(skip) == 0:
+        if whole:
+            _moments_block(row, start, BLOCK, constants, factor, out, GRAD, WEIGHT, NORM, BLOCK, True)
+        else:
+            _moments_block(row, start, count, constants, factor, out, GRAD, WEIGHT, NORM, BLOCK, False)
+
+
+@jit
+def _moments_block(
+    row: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    constants: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    GRAD: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    NORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, BLOCK) < count
+    masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+    exp_avgs = pointers(row, start, 2, tl.float32, BLOCK, ALIGNED)
+    exp_avg_sqs = pointers(row, start, 3, tl.float32, BLOCK, ALIGNED)
+    grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
+    exp_avg = tl.load(exp_avgs, mask=inside)
+    exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
+    if WEIGHT.is_fp32():
+        master = tl.load(masters, mask=inside)
+    else:
+        master = load_absorbed(masters, pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), inside)
+    exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, grad, constants)
+    tl.store(exp_avgs, exp_avg, mask=inside)
+    tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
+    direction = adam_direction(exp_avg, exp_avg_sq, constants) + tl.load(constants + 7) * master
+    measured = widen(narrow(master, NORM))
+    tl.store(out, tl.sum(tl.where(inside, measured * measured, 0.0), axis=0))
+    tl.store(out + 1, tl.sum(tl.where(inside, direction * direction, 0.0), axis=0))
+
+
+def _apply_with_triton(operands: Operands, ratios: Tensor, skip: Tensor) -> None:
+    table, constants = launch_tables(operands)
+    if table.blocks:
+        dtype = triton_dtype((operands.weights or operands.masters)[0].dtype)
+        _apply_kernel[(table.blocks,)](*table, constants, ratios, skip, WEIGHT=dtype, BLOCK=BLOCK, num_warps=WARPS)
+
+
+@jit
+def _apply_kernel(
+    rows: tl.tensor,
+    owners: tl.tensor,
+    constants: tl.tensor,
+    ratios: tl.tensor,
+    skip: tl.tensor,
+    WEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    piece, row, start, count, whole = locate(rows, owners, BLOCK)
+    constants += piece * 9
+    rate = tl.load(constants + 6) * tl.load(ratios + piece)
+    if tl.load(skip) == 0:
+        if whole:
+            _apply_block(row, start, BLOCK, constants, rate, WEIGHT, BLOCK, True)
+        else:
+            _apply_block(row, start, count, constants, rate, WEIGHT, BLOCK, False)
+
+
+@jit
+def _apply_block(
+    row: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    constants: tl.tensor,
+    rate: tl.tensor,
+    WEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, BLOCK) < count
+    masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+    master = tl.load(masters, mask=inside)
+    exp_avg = tl.load(pointers(row, start, 2, tl.float32, BLOCK, ALIGNED), mask=inside)
+    exp_avg_sq = tl.load(pointers(row, start, 3, tl.float32, BLOCK, ALIGNED), mask=inside)
+    master -= rate * (adam_direction(exp_avg, exp_avg_sq, constants) + tl.load(constants + 7) * master)
+    tl.store(masters, master, mask=inside)
+    if not WEIGHT.is_fp32():
+        tl.store(pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
+
+
+def _moments_example(sampler: Sampler, dtype: torch.dtype) -> tuple[Operands, Tensor, Tensor, torch.dtype]:
+    return example_operands(sampler, dtype), sampler.scalar(0.5), sampler.scalar(0), torch.float32
+
+
+def _apply_example(sampler: Sampler, dtype: torch.dtype) -> tuple[Operands, Tensor, Tensor]:
+    return example_operands(sampler, dtype), sampler.values(3).abs_().add_(1), sampler.scalar(0)
+
+
+_MOMENTS = Kernel("lamb_moments", _moments_with_torch, _moments_with_triton, _moments_example)
+_APPLY = Kernel("lamb_apply", _apply_with_torch, _apply_with_triton, _apply_example)

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_shard.kernels.dispatch import Kernel, Sampler
+from lightning_shard.kernels.language import jit, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import HOST_SLICE, on_host, scratch
+from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_by_piece, table_of
 
 # torch's CPU norm adds up in a few fp32 lanes, so its error grows with the length: about 1e-6 at worst for this one.
 _ROW = 1024
@@ -21,7 +24,7 @@ def squared_norms(pieces: Sequence[Tensor]) -> Tensor:
     """
     if not pieces:
         raise ValueError("squared_norms needs at least one piece, to know the device.")
-    return _with_torch(pieces)
+    return _KERNEL.run(pieces[0].device, pieces[0].dtype, pieces)
 
 
 def sums_of_squares(pieces: Sequence[Tensor]) -> Tensor:
@@ -63,3 +66,44 @@ def _with_torch(pieces: Sequence[Tensor]) -> Tensor:
         largest = torch.stack(torch._foreach_norm(_without_empty(pieces), float("inf")))
         flags = sums.isnan() | ~largest.isfinite()
     return torch.stack([sums, flags.to(sums.dtype)], dim=1)
+
+
+def _with_triton(pieces: Sequence[Tensor]) -> Tensor:
+    table = table_of(pieces)
+    if not table.blocks:
+        return pieces[0].new_zeros(len(pieces), 2, dtype=torch.float32)
+    partial_sums = pieces[0].new_empty(table.blocks, 2, dtype=torch.float32)
+    # Few warps: with one operand, each thread needs several loads in flight to keep the memory busy.
+    dtype = triton_dtype(pieces[0].dtype)
+    _norms_kernel[(table.blocks,)](*table, partial_sums, DTYPE=dtype, BLOCK=BLOCK, num_warps=WARPS // 4)
+    sums = sum_by_piece(table, partial_sums)
+    sums[:, 1].clamp_(max=1)
+    return sums
+
+
+@jit
+def _norms_kernel(
+    rows: tl.tensor, owners: tl.tensor, partial_sums: tl.tensor, DTYPE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    _, row, start, count, whole = locate(rows, owners, BLOCK)
+    if whole:
+        _norms_block(pointers(row, start, 0, DTYPE, BLOCK, True), BLOCK, partial_sums, BLOCK)
+    else:
+        _norms_block(pointers(row, start, 0, DTYPE, BLOCK, False), count, partial_sums, BLOCK)
+
+
+@jit
+def _norms_block(piece: tl.tensor, count: tl.tensor, partial_sums: tl.tensor, BLOCK: tl.constexpr) -> None:
+    values = widen(tl.load(piece, mask=tl.arange(0, BLOCK) < count, other=0.0))
+    exponent_is_full = (values.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
+    out = partial_sums + tl.program_id(0).to(tl.int64) * 2
+    tl.store(out, tl.sum(values * values, axis=0))
+    tl.store(out + 1, tl.sum(exponent_is_full.to(tl.float32), axis=0))
+
+
+def _example(sampler: Sampler, dtype: torch.dtype) -> tuple[list[Tensor]]:
+    broken = [sampler.values(5, dtype=dtype).fill_(value) for value in (torch.inf, torch.nan)]
+    return ([*sampler.pieces(dtype), *broken],)
+
+
+_KERNEL = Kernel("squared_norms", _with_torch, _with_triton, _example)

@@ -1,15 +1,146 @@
-"""Tables that let one launch work on many pieces."""
+"""Tables that let one launch work on any number of pieces.
+
+Each piece is cut into blocks, and each block gets one Triton program. `owners` gives a block's piece, and `rows` holds
+eight 64-bit integers a piece: its size, its first block, whether it is aligned, and the addresses of its operands.
+"""
 
 from __future__ import annotations
 
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_shard.kernels.language import jit, tl
 
-def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+BLOCK = 2048
+WARPS = 8
+_OPERANDS = 5
+_CACHE_BYTES = 32 << 20
+
+
+class Table(NamedTuple):
+    rows: Tensor
+    owners: Tensor
+
+    @property
+    def blocks(self) -> int:
+        return self.owners.numel()
+
+    @property
+    def footprint(self) -> int:
+        """Bytes, with the allocator's rounding."""
+        return self.rows.nbytes + self.owners.nbytes + 1024
+
+
+class _Cache:
+    """The tables used last. Keys are addresses, so no tensor is kept alive, and a stale table can never be found."""
+
+    def __init__(self) -> None:
+        self.tables: OrderedDict[tuple[Any, ...], Table] = OrderedDict()
+        self.footprint = 0
+        self.lock = threading.Lock()
+
+
+_cache = _Cache()
+
+
+def upload(values: Sequence[Any] | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`values` on the device, without making the host wait. torch keeps the pinned block until the copy is done."""
-    table = torch.tensor(values, dtype=dtype, device="cpu")
+    table = torch.as_tensor(values, dtype=dtype, device="cpu")
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
+
+
+def table_of(*operands: Sequence[Tensor]) -> Table:
+    """The table for lists of dense pieces. The lists have equal sizes, and each has one dtype."""
+    device = operands[0][0].device
+    # A table is only known to have arrived on the stream that uploaded it.
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    sizes = tuple(piece.numel() for piece in operands[0])
+    addresses = tuple(tuple(piece.data_ptr() for piece in pieces) for pieces in operands)
+    key = (device, stream, sizes, addresses, tuple(pieces[0].dtype for pieces in operands))
+    with _cache.lock:
+        table = _cache.tables.pop(key, None)
+        if table is None:
+            _check(operands, sizes, device)
+            table = _build(sizes, addresses, device)
+            _cache.footprint += table.footprint
+        while _cache.tables and _cache.footprint > _CACHE_BYTES:
+            _cache.footprint -= _cache.tables.popitem(last=False)[1].footprint
+        _cache.tables[key] = table
+    return table
+
+
+def _check(operands: Sequence[Sequence[Tensor]], sizes: Sequence[int], device: torch.device) -> None:
+    for pieces in operands:
+        for piece, size in zip(pieces, sizes, strict=True):
+            if (piece.numel(), piece.dtype, piece.device) != (size, pieces[0].dtype, device):
+                raise ValueError("the pieces of one launch differ in size, dtype or device")
+            if not piece.is_contiguous():
+                raise ValueError("a piece is not dense")
+
+
+def _build(sizes: Sequence[int], addresses: Sequence[Sequence[int]], device: torch.device) -> Table:
+    rows, counts, first = [], [], 0
+    for size, *operands in zip(sizes, *addresses, strict=True):
+        aligned = all(address % 16 == 0 for address in operands)
+        rows.append([size, first, int(aligned), *operands, *[0] * (_OPERANDS - len(operands))])
+        counts.append(-(-size // BLOCK))
+        first += counts[-1]
+    owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
+    return Table(upload(rows, torch.int64, device), upload(owners, torch.int32, device))
+
+
+@jit
+def locate(rows: tl.tensor, owners: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """This program's piece, its row, the block's start and length in it, and whether the block is whole and aligned.
+
+    A kernel branches on the last, since Triton uses wide loads only where it can prove both.
+    """
+    block = tl.program_id(0).to(tl.int64)
+    piece = tl.load(owners + block).to(tl.int64)
+    row = rows + piece * 8
+    start = (block - tl.load(row + 1)) * BLOCK
+    count = tl.minimum(tl.load(row) - start, BLOCK).to(tl.int32)
+    return piece, row, start, count, (count == BLOCK) & (tl.load(row + 2) != 0)
+
+
+@jit
+def pointers(
+    row: tl.tensor,
+    start: tl.tensor,
+    OPERAND: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    first = tl.load(row + 3 + OPERAND).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        first = tl.multiple_of(first, 16)
+    return first + start + tl.arange(0, BLOCK)
+
+
+def sum_by_piece(table: Table, partial_sums: Tensor) -> Tensor:
+    """`[blocks, 2]` summed to `[pieces, 2]` in a fixed order, which atomic adds would not give."""
+    sums = partial_sums.new_empty(len(table.rows), 2)
+    _sum_by_piece_kernel[(len(table.rows),)](table.rows, partial_sums, sums, BLOCK=BLOCK, WIDTH=1024)
+    return sums
+
+
+@jit
+def _sum_by_piece_kernel(
+    rows: tl.tensor, partial_sums: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    piece = tl.program_id(0).to(tl.int64)
+    block = tl.load(rows + piece * 8 + 1)
+    end = block + (tl.load(rows + piece * 8) + BLOCK - 1) // BLOCK
+    columns = tl.arange(0, 2)
+    total = tl.zeros((WIDTH, 2), tl.float32)
+    while block < end:
+        blocks = block + tl.arange(0, WIDTH)[:, None]
+        total += tl.load(partial_sums + blocks * 2 + columns[None, :], mask=blocks < end, other=0.0)
+        block += WIDTH
+    tl.store(sums + piece * 2 + columns, tl.sum(total, axis=0))

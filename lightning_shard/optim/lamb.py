@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_shard.kernels.lamb import Operands, Settings, lamb_apply, lamb_moments
+from lightning_shard.kernels.adamw import Operands, Settings
+from lightning_shard.kernels.lamb import lamb_apply, lamb_moments
+from lightning_shard.kernels.language import HALVES
 from lightning_shard.kernels.norms import squared_norms
 from lightning_shard.kernels.tables import upload
 
-_HALVES = (torch.bfloat16, torch.float16)
 _OPTIONS = ("max_grad_norm", "clip_after_allreduce", "use_master_param_norm", "exclude_from_weight_decay_fn")
 
 
@@ -141,7 +142,7 @@ class DistributedFusedLamb(Optimizer):
         pieces = []
         for (param, group), grad in zip(used, grads, strict=True):
             flat = param.detach().contiguous().view(-1)
-            master, weight = self._whole_master(param, flat), flat if param.dtype in _HALVES else None
+            master, weight = self._whole_master(param, flat), flat if param.dtype in HALVES else None
             kind = (master.device, master.dtype)
             if kind not in factors:
                 factors[kind] = master.new_full((), factor)
@@ -159,7 +160,7 @@ class DistributedFusedLamb(Optimizer):
         state = self.state[param]
         if "exp_avg" not in state:
             state.update(_new_state(param.shape, torch.promote_types(param.dtype, torch.float32), param.device))
-        if param.dtype not in _HALVES:
+        if param.dtype not in HALVES:
             return flat
         if "master" not in state:
             state["master"] = flat.float().view(param.shape)
@@ -200,7 +201,7 @@ class DistributedFusedLamb(Optimizer):
                 None if first.weight is None else [w for index in indices if (w := pieces[index].weight) is not None],
                 [self._settings(pieces[index], steps[index]) for index in indices],
             )
-            rounds = not self.use_master_param_norm and first.rounded_dtype in _HALVES
+            rounds = not self.use_master_param_norm and first.rounded_dtype in HALVES
             flag = skip.to(first.master.device)
             partial = lamb_moments(
                 operands,

@@ -1,0 +1,73 @@
+"""Makes the kernels take a chosen path, whatever the machine has."""
+
+import contextlib
+import os
+import warnings
+from unittest import mock
+
+import torch
+
+from lightning_shard.kernels import adamw, dispatch, edits, lamb, norms, slices
+
+# "torch" is the CPU's path and "unread" the form that it takes on a GPU. "triton" runs on a GPU, or else interpreted.
+PATHS = ["torch", "unread", "triton"]
+GPU = torch.cuda.is_available()
+
+
+@contextlib.contextmanager
+def interpreted():
+    """CPU tensors go to the Triton kernels, in Triton's interpreter.
+
+    TRITON_INTERPRET=1 does the same, but only if it is set before anything has imported Triton.
+    """
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    def launch(self, *args, **kwargs):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # NumPy's, about inf and NaN.
+            return InterpretedFunction(self.fn).run(*args, **kwargs)
+
+    def call(self, *args, **kwargs):
+        return InterpretedFunction(self.fn)(*args, **kwargs)
+
+    with (
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.object(JITFunction, "__call__", call),
+        mock.patch.object(dispatch, "FUSED_DEVICE_TYPES", {"cpu"}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def taking(path):
+    """Yields the device to use. A kernel that falls back raises, and short slices make small tensors span several."""
+    device = torch.device("cuda", torch.cuda.current_device()) if GPU and path != "torch" else torch.device("cpu")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, {dispatch.SWITCH: "1" if path == "triton" else "0"}))
+        stack.enter_context(mock.patch.multiple(slices, HOST_SLICE=2500, DEVICE_SLICE=2500))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("error", dispatch.KernelFallbackWarning)
+        for kernel in dispatch.KERNELS.values():
+            stack.enter_context(mock.patch.object(kernel, "failure", None))
+        if path == "triton" and not GPU:
+            stack.enter_context(interpreted())
+        if path == "unread" and not GPU:
+            for module in (adamw, edits, lamb, norms):
+                stack.enter_context(mock.patch.object(module, "on_host", lambda tensor: False))
+        yield device
+
+
+@contextlib.contextmanager
+def counting_launches():
+    """Yields a list that receives the name of each Triton kernel launched."""
+    from triton.runtime.jit import JITFunction
+
+    names, run = [], JITFunction.run
+
+    def counted(self, *args, **kwargs):
+        names.append(self.fn.__name__)
+        return run(self, *args, **kwargs)
+
+    with mock.patch.object(JITFunction, "run", counted):
+        yield names

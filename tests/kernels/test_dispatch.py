@@ -1,0 +1,102 @@
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_shard import kernels
+from lightning_shard.kernels import dispatch, language
+from lightning_shard.kernels.accumulate import accumulate
+from lightning_shard.kernels.dispatch import KERNELS, KernelFallbackWarning
+from lightning_shard.kernels.norms import squared_norms
+from tests.kernels.paths import GPU, counting_launches
+
+TRITON_KERNELS = [name for name, kernel in KERNELS.items() if kernel.needs_triton]
+
+
+@pytest.fixture
+def unchecked(triton_device, monkeypatch):
+    """The device, before any self-check has run on it."""
+    for kernel in KERNELS.values():
+        monkeypatch.setattr(kernel, "passed", set())
+    if not GPU:  # cuBLAS has no interpreter.
+        monkeypatch.setattr(KERNELS["weight_grad"], "dtypes", ())
+    return triton_device
+
+
+def add_twice(device):
+    """The warnings raised by two accumulations, whose result must be right whatever happened."""
+    target = torch.zeros(3, device=device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for dtype in language.HALVES:
+            accumulate(target, torch.ones(3, dtype=dtype, device=device), overwrite=False)
+        assert squared_norms([target]).tolist() == [[12, 0]]
+    return [str(warning.message) for warning in caught if warning.category is KernelFallbackWarning]
+
+
+def test_warm_up_checks_once_and_leaves_the_random_state_alone(unchecked):
+    state = torch.get_rng_state()
+    kernels.warm_up(torch.device(unchecked.type), torch.float16)
+    assert all((unchecked, torch.float16) in KERNELS[name].passed for name in TRITON_KERNELS)
+    assert torch.equal(torch.get_rng_state(), state)
+    with counting_launches() as launches:
+        kernels.warm_up(unchecked, torch.float16)
+        accumulate(torch.zeros(3, device=unchecked), torch.ones(3, device=unchecked).half(), overwrite=True)
+    assert launches == ["_accumulate_kernel"]
+
+
+@pytest.mark.parametrize("name", TRITON_KERNELS)
+def test_the_self_check_notices_a_kernel_that_does_nothing(unchecked, monkeypatch, name):
+    idle = type("Idle", (), {"__getitem__": lambda self, grid: lambda *args, **kwargs: None})()
+    module = sys.modules[KERNELS[name].cuda_path.__module__]
+    for attribute in [attribute for attribute in vars(module) if attribute.endswith("_kernel")]:
+        monkeypatch.setattr(module, attribute, idle)
+    with pytest.warns(KernelFallbackWarning, match=f"{name} kernel failed its self-check.*disagrees"):
+        assert not KERNELS[name].ready(unchecked, torch.bfloat16)
+
+
+@pytest.mark.parametrize("already_checked", [False, True])
+def test_a_failing_kernel_warns_once_and_the_torch_path_goes_on(unchecked, monkeypatch, already_checked):
+    def fail(*arguments):
+        raise RuntimeError("no C compiler")
+
+    if already_checked:
+        assert add_twice(unchecked) == []
+    monkeypatch.setattr(KERNELS["accumulate"], "cuda_path", fail)
+    (message,) = add_twice(unchecked)
+    assert "accumulate kernel" in message and "no C compiler" in message and "LIGHTNING_SHARD_KERNELS=0" in message
+
+
+def test_a_missing_triton_is_one_warning_for_all_kernels(unchecked, monkeypatch):
+    monkeypatch.setattr(language, "import_error", "ModuleNotFoundError: triton")
+    (message,) = add_twice(unchecked)
+    assert "adamw" in message and "ModuleNotFoundError" in message
+
+
+def test_the_switch(unchecked, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_SHARD_KERNELS", "0")
+    with counting_launches() as launches:
+        assert add_twice(unchecked) == []
+    assert launches == []
+    monkeypatch.setenv("LIGHTNING_SHARD_KERNELS", "maybe")
+    with pytest.raises(ValueError, match=r"LIGHTNING_SHARD_KERNELS must be 0.*'maybe'"):
+        dispatch.switched_on()
+
+
+def test_the_package_works_without_triton():
+    program = """
+import sys
+sys.modules["triton"] = None
+import torch
+from lightning_shard.optim.lamb import DistributedFusedLamb
+param = torch.ones(4)
+param.grad = torch.ones(4)
+DistributedFusedLamb([param], lr=0.5).step()
+print(round(param[0].item(), 4))
+"""
+    root = Path(__file__).parents[2]
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root, timeout=200)
+    assert result.stdout.strip() == "0.5", result.stderr
