@@ -1,0 +1,75 @@
+"""One chart of speed against memory, with a panel for each number of micro-batches."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
+
+from benchmarks.compare.contenders import FLOOR
+from benchmarks.compare.report import Report
+from benchmarks.compare.results import Series
+
+_OURS, _PEERS = "#0b62c4", "#555555"
+_DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))
+
+
+def draw(report: Report, path: Path) -> None:
+    """Speed is relative to the floor of the same round, which makes contenders of different heats comparable."""
+    figure = Figure(figsize=(1 + 5.5 * len(report.series), 4.8), dpi=150, layout="constrained")
+    canvas = FigureCanvasAgg(figure)
+    figure.suptitle(f"{report.title}: up and left is better\nlightning_shard in blue; bars span the quartiles")
+    panels = figure.subplots(1, len(report.series), sharex=True, sharey=True, squeeze=False)[0]
+    points = [_plot(axes, report, series) for axes, series in zip(panels, report.series, strict=True)]
+    panels[0].set_ylabel("Speed, % of forward and backward alone")
+    panels[0].set_xlim(0, 1.25 * panels[0].get_xlim()[1])
+    panels[0].set_ylim(0, max(110, panels[0].get_ylim()[1]))
+    canvas.draw()
+    figure.set_layout_engine("none")
+    for axes, labelled in zip(panels, points, strict=True):
+        _label(axes, labelled)
+    figure.savefig(path)
+
+
+def _plot(axes: Axes, report: Report, series: Series) -> list[tuple[str, float, float, str]]:
+    points = []
+    for contender in series.contenders:
+        speed = series.time_ratio(FLOOR, contender.name)
+        x, y = series.fullest(contender.name).peak / report.model.parameters, 100 * speed.median
+        colour = _OURS if contender.ours else _PEERS
+        axes.vlines(x, 100 * speed.low, 100 * speed.high, color=colour, alpha=0.35)
+        axes.plot(x, y, "o" if contender.ours else "s", color=colour, markersize=7 if contender.ours else 5)
+        points.append((contender.label, x, y, colour))
+    axes.set_title(f"Accumulating {series.accumulate}", fontsize=11)
+    axes.set_xlabel(f"{report.memory_name} of a rank, bytes a parameter")
+    axes.grid(alpha=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    return points
+
+
+def _label(axes: Axes, points: list[tuple[str, float, float, str]]) -> None:
+    """Puts each label at the nearest place where it covers no marker and no other label."""
+    centres = axes.transData.transform([(x, y) for _, x, y, _ in points])
+    taken = [Bbox([centre, centre]).padded(8) for centre in centres]
+    for text, x, y, colour in points:
+        for distance, (right, up) in ((distance, way) for distance in (7, 18, 32, 48) for way in _DIRECTIONS):
+            place = {
+                "xy": (x, y),
+                "xytext": (distance * right, distance * up),
+                "textcoords": "offset points",
+                "ha": ("center", "left", "right")[right],
+                "va": ("center", "bottom", "top")[up],
+                "color": colour,
+                "fontsize": 9,
+            }
+            trial = axes.annotate(text, **place)
+            box = trial.get_window_extent().padded(2)
+            trial.remove()
+            if not box.count_overlaps(taken) and axes.bbox.containsx(box.x0) and axes.bbox.containsx(box.x1):
+                break
+        line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5} if distance > 7 else None
+        axes.annotate(text, arrowprops=line, **place)
+        taken.append(box)

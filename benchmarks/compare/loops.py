@@ -1,0 +1,167 @@
+"""Each contender's training loop, as its users would write it, at the best settings that were found.
+
+All compute in bf16, keep fp32 masters, and sum gradients in fp32 over micro-batches and over ranks.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
+
+import lightning_shard
+from benchmarks.compare.rank import Rank
+from benchmarks.workload import ADAMW, MAX_GRAD_NORM
+
+_ZERO_ON_CPU = {
+    1: {},
+    2: {"bucket": 5_000_000},
+    3: {"bucket": 2_000_000, "contiguous_gradients": False, "stage3_use_all_reduce_for_fetch_params": True},
+}
+
+
+def _adamw(model: nn.Module) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
+
+
+def floor(model: nn.Module, rank: Rank) -> None:
+    """Forward and backward alone: no communication, no fp32 sums, no update."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.to(rank.device)
+    for step in rank.steps():
+        for tokens, _ in step:
+            (rank.record(model(tokens)) / rank.accumulate).backward()
+        model.zero_grad()
+
+
+def ddp(model: nn.Module, rank: Rank, *, set_to_none: bool | None = None, **options: Any) -> None:
+    # Under `no_sync`, gradients that were set to None come back beside their buckets: 4 more bytes a parameter.
+    set_to_none = rank.accumulate == 1 if set_to_none is None else set_to_none
+    options = {"gradient_as_bucket_view": True, "broadcast_buffers": False, **options}
+    model = DistributedDataParallel(model.to(rank.device), **options)
+    optimizer = _adamw(model)
+    for step in rank.steps():
+        for tokens, last in step:
+            with nullcontext() if last else model.no_sync():
+                with torch.autocast(rank.device.type, torch.bfloat16):
+                    loss = rank.record(model(tokens))
+                (loss / rank.accumulate).backward()
+        clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+
+
+def fsdp2(model: nn.Module, rank: Rank, *, reshard: bool, no_sync: bool = False, blocks_per_unit: int = 1) -> None:
+    options = {
+        "mesh": init_device_mesh(rank.device.type, (rank.job.ranks,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32),
+    }
+    blocks = max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=len)
+    for start in range(0, len(blocks), blocks_per_unit):
+        fully_shard(list(blocks[start : start + blocks_per_unit]), reshard_after_forward=reshard, **options)
+    # Backward starts with the root's weights, so freeing them after forward would save nothing.
+    fully_shard(model, reshard_after_forward=False, **options)
+    optimizer = _adamw(model)
+    for step in rank.steps():
+        for tokens, last in step:
+            model.set_reshard_after_backward(reshard or last)
+            model.set_requires_gradient_sync(last or not no_sync)
+            (rank.record(model(tokens)) / rank.accumulate).backward()
+        clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def zero(model: nn.Module, rank: Rank, *, stage: int, **options: Any) -> None:
+    import deepspeed
+
+    if rank.device.type == "cpu":
+        # Only inference uses this extension, and building it takes over a minute.
+        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+        options = {"overlap_comm": False, **_ZERO_ON_CPU[stage], **options}
+    bucket = options.pop("bucket", 50_000_000)
+    sizes = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket, "stage3_prefetch_bucket_size": bucket}
+    config = {
+        "train_micro_batch_size_per_gpu": rank.job.model.batch_size,
+        "gradient_accumulation_steps": rank.accumulate,
+        "gradient_clipping": MAX_GRAD_NORM,
+        "bf16": {"enabled": True, "immediate_grad_update": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {"stage": stage, "overlap_comm": True, **sizes, **options},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=_adamw(model), config=config)
+    for step in rank.steps():
+        for tokens, _ in step:
+            engine.backward(rank.record(engine(tokens)))
+            engine.step()
+
+
+def sharded(model: nn.Module, rank: Rank, **options: Any) -> None:
+    model.to(rank.device)
+    optimizer = lightning_shard.shard_optimizer(model, _adamw(model), dtype="bf16", **options)
+    for step in rank.steps():
+        for tokens, last in step:
+            with nullcontext() if last else optimizer.no_sync():
+                with torch.autocast(rank.device.type, torch.bfloat16):
+                    loss = rank.record(model(tokens))
+                (loss / rank.accumulate).backward()
+        clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class _Module(LightningModule):
+    def __init__(self, model: nn.Module, rank: Rank) -> None:
+        super().__init__()
+        self.model, self.rank = model, rank
+
+    def training_step(self, tokens: Tensor, index: int) -> Tensor:
+        return self.rank.record(self.model(tokens))
+
+    def configure_optimizers(self) -> torch.optim.AdamW:
+        return _adamw(self)
+
+    def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+        # With "bf16-mixed", Lightning refuses `gradient_clip_val` for a fused optimizer.
+        clip_grad_norm_(self.parameters(), MAX_GRAD_NORM)
+
+    def on_train_start(self) -> None:
+        self.rank.pause()
+
+    def on_train_batch_end(self, output: Any, tokens: Tensor, index: int) -> None:
+        if (index + 1) % self.rank.accumulate == 0:
+            self.rank.pause()
+
+
+def _fit(model: nn.Module, rank: Rank, strategy: Any) -> None:
+    trainer = Trainer(
+        strategy=strategy,
+        precision="bf16-mixed",
+        accelerator=rank.device.type,
+        devices=rank.job.ranks,
+        # The ranks exist already, also inside a SLURM or MPI job.
+        plugins=[LightningEnvironment()],
+        accumulate_grad_batches=rank.accumulate,
+        max_epochs=1,
+        barebones=True,
+    )
+    trainer.fit(_Module(model, rank), rank.batches())
+
+
+def trainer_ddp(model: nn.Module, rank: Rank, **options: Any) -> None:
+    _fit(model, rank, DDPStrategy(**options) if options else "ddp")
+
+
+def trainer_sharded(model: nn.Module, rank: Rank, **options: Any) -> None:
+    _fit(model, rank, lightning_shard.GroupShardedStrategy(**options) if options else "group_sharded_bf16")

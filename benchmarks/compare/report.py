@@ -1,0 +1,175 @@
+"""The results as Markdown and as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from benchmarks.compare.breakdown import PARTS
+from benchmarks.compare.contenders import CONTENDERS, FLOOR, pairings
+from benchmarks.compare.models import Model
+from benchmarks.compare.results import LOSS_TOLERANCE, TARGETS, Series, Spread, Verdict, judge
+
+
+@dataclass
+class Report:
+    command: str
+    model: Model
+    device: str
+    ranks: int
+    fp32_matmul: bool
+    hardware: str
+    versions: dict[str, str]
+    notes: list[str]
+    series: list[Series]
+
+    @property
+    def title(self) -> str:
+        ranks = f"{self.ranks} {'GPU' if self.device == 'cuda' else 'CPU rank'}{'s' if self.ranks > 1 else ''}"
+        return f"{self.model.name} ({self.model.parameters / 1e6:.1f}M parameters) on {ranks}"
+
+    @property
+    def memory_name(self) -> str:
+        return "Peak reserved GPU memory" if self.device == "cuda" else "Peak RSS"
+
+    def verdicts(self) -> list[Verdict]:
+        """The targets are set for workload W as it comes, on two CPU ranks."""
+        model = self.model
+        if (model.name, model.batch_size, model.length, self.device, self.ranks) != ("W", 2, 128, "cpu", 2):
+            return []
+        return [verdict for target in TARGETS for series in self.series if (verdict := judge(target, series))]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "command": self.command,
+            "model": {key: value for key, value in asdict(self.model).items() if key != "folder"},
+            **{key: getattr(self, key) for key in ("device", "ranks", "fp32_matmul", "hardware", "versions", "notes")},
+            "targets": [{**asdict(verdict), "outcome": verdict.outcome} for verdict in self.verdicts()],
+            "series": [
+                {
+                    "accumulate": series.accumulate,
+                    "disagreeing": series.disagreeing(),
+                    "heats": [{name: asdict(run) for name, run in heat.items()} for heat in series.heats],
+                    "live": {name: asdict(run) for name, run in series.live.items()},
+                }
+                for series in self.series
+            ],
+        }
+
+    def as_markdown(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        blocks = [
+            f"# {self.title}",
+            f"`{self.command}` on {self.hardware}; {versions}. A micro-batch is "
+            f"{self.model.batch_size} x {self.model.length} tokens a rank.",
+            "Times and their ratios are medians over rounds, with the quartiles in brackets. "
+            "Memory is in bytes a parameter on the fullest rank.",
+            *self.notes,
+        ]
+        if self.verdicts():
+            blocks += ["## Targets", self._targets()]
+        for series in self.series:
+            blocks += [f"## Accumulating {series.accumulate}", self._contenders(series), _losses(series)]
+            blocks += [self._pairs(series), self._setup(series), *_breakdowns(series)]
+        return "\n\n".join(block for block in blocks if block) + "\n"
+
+    def _bytes(self, count: int) -> str:
+        return f"{count / self.model.parameters:.1f}"
+
+    def _targets(self) -> str:
+        rows = [
+            [
+                f"{CONTENDERS[verdict.target.ours].label}, accumulating {verdict.target.accumulate}",
+                "; ".join(CONTENDERS[peer].label for peer in verdict.target.peers),
+                _spread(verdict.speed),
+                _ratio(verdict.target.speed),
+                _ratio(verdict.memory),
+                _ratio(verdict.target.memory),
+                _ratio(verdict.live),
+                verdict.outcome,
+            ]
+            for verdict in self.verdicts()
+        ]
+        return _table(
+            ["Ours", "Against the best of", "Speed", "At least", "Peak RSS", "At most", "Live bytes", "Outcome"], rows
+        )
+
+    def _contenders(self, series: Series) -> str:
+        rows = [
+            [
+                contender.label,
+                _spread(series.seconds(contender.name), scale=1000, form=",.0f"),
+                _spread(series.time_ratio(contender.name, FLOOR)),
+                self._bytes(series.fullest(contender.name).peak),
+                self._bytes(series.live[contender.name].peak) if series.live else "",
+                f"{series.loss_gap(contender.name):.2%}",
+            ]
+            for contender in series.contenders
+        ]
+        return _table(["Contender", "Step, ms", "Time over the floor", self.memory_name, "Live", "Loss gap"], rows)
+
+    def _pairs(self, series: Series) -> str:
+        rows = [
+            [
+                one.label,
+                other.label,
+                _spread(series.time_ratio(other.name, one.name)),
+                _ratio(series.peak_ratio(one.name, other.name)),
+                _ratio(series.live_ratio(one.name, other.name)),
+            ]
+            for one, other in pairings(series.contenders)
+        ]
+        return _table(["Contender", "Against", "Speed", self.memory_name, "Live"], rows)
+
+    def _setup(self, series: Series) -> str:
+        given = 4 * self.model.parameters
+        rows = []
+        for contender in series.contenders:
+            runs = [series.fullest(contender.name), series.live.get(contender.name)]
+            peaks = [f"{self._bytes(run.setup_peak)} / {self._bytes(run.training_peak)}" if run else "" for run in runs]
+            within = all(run.setup_peak <= run.training_peak + given for run in runs if run)
+            rows.append([contender.label, *peaks, "met" if within else "missed"])
+        limit = "Set-up within training + the fp32 model"
+        return _table(["Contender", f"{self.memory_name}, set-up / training", "Live, set-up / training", limit], rows)
+
+
+def _losses(series: Series) -> str:
+    rounds = len(series.runs(series.reference.name)[0].seconds)
+    heats = "; ".join(", ".join(heat) for heat in series.heats)
+    reference = f"within {LOSS_TOLERANCE:.0%} of {series.reference.label}"
+    if series.disagreeing():
+        agreement = f"**Losses disagree: {', '.join(series.disagreeing())} did not stay {reference}.**"
+    elif sum(contender.name != FLOOR for contender in series.contenders) < 2:
+        agreement = "Comparing losses takes two contenders that train."
+    else:
+        agreement = f"Losses stay {reference}, on every rank at every step."
+    return f"{agreement} Rounds: {rounds}. Alive together: {heats}."
+
+
+def _breakdowns(series: Series) -> list[str]:
+    profiled = [(one.label, found) for one in series.contenders if (found := series.runs(one.name)[0].breakdown)]
+    rows = [
+        [label, *(f"{1000 * seconds:,.0f}" for seconds in (found.step, *found.parts.values(), found.other_threads))]
+        for label, found in profiled
+    ]
+    header = ["Rank 0 under the profiler, ms", "Step", *map(str.capitalize, PARTS), "CPU time of other threads"]
+    largest = [
+        f"- {label}, ms: " + ", ".join(f"`{name}` {1000 * seconds:,.0f}" for name, seconds in found.largest)
+        for label, found in profiled
+    ]
+    return [_table(header, rows), "\n".join(largest)]
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _spread(spread: Spread | None, scale: float = 1, form: str = ".2f") -> str:
+    if spread is None:
+        return ""
+    return f"{spread.median * scale:{form}} ({spread.low * scale:{form}} to {spread.high * scale:{form}})"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
