@@ -1,0 +1,96 @@
+"""Activation dtypes under O2, where some layers have half weights and some fp32.
+
+Inside autocast nothing is done, unless `promote=False`. Outside it, where a model under DDP is all fp32, a layer is
+given fp32 weights or inputs as needed. The hooks hold no state, so they do no harm in a copy of the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_shard.engine import torch_private
+from lightning_shard.engine.settings import PrecisionSettings
+
+_SOURCE = "_lightning_shard_promoted_from"
+
+
+def install_casts(root: nn.Module, precision: PrecisionSettings, device: torch.device) -> list[RemovableHandle]:
+    half = precision.half
+    if half is None or (precision.weight_dtype is None and precision.promote):
+        return []
+    handles = []
+    for module in root.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        if any(param.is_floating_point() for owner in _owners(module) for param in owner.parameters(recurse=False)):
+            casts = _Casts(device.type, half, precision.promote or module is root)
+            handles.append(module.register_forward_pre_hook(casts.before, with_kwargs=True))
+            handles.append(module.register_forward_hook(casts.after, always_call=True))
+        elif not precision.promote and module is not root and any(p.dtype == half for p in module.parameters()):
+            handles.append(module.register_forward_pre_hook(_Casts(device.type, half, False).before_block))
+    return handles
+
+
+def _owners(module: nn.Module) -> list[nn.Module]:
+    """The modules whose own parameters this one's forward reads."""
+    if isinstance(module, nn.MultiheadAttention):
+        return [module, module.out_proj]
+    return [module, *(child for child in module.children() if isinstance(child, nn.ParameterList | nn.ParameterDict))]
+
+
+def _cast(values: Any, source: torch.dtype, target: torch.dtype) -> Any:
+    convert: Callable[[Tensor], Tensor] = lambda x: x.to(target) if x.dtype == source else x  # noqa: E731
+    return convert(values) if isinstance(values, Tensor) else torch_private.tree_map_only(Tensor, convert, values)
+
+
+@dataclass(frozen=True)
+class _Casts:
+    device_type: str
+    half: torch.dtype
+    promote: bool
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(self.device_type):
+            if self.promote or not self._has_half_weights(module):
+                return None
+            return _cast((args, kwargs), torch.float32, self.half)
+        if not self._has_half_weights(module):
+            return _cast((args, kwargs), self.half, torch.float32)
+        dtypes = {x.dtype for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        # Half inputs alone are a choice of the user's. A table is not converted for the few rows that are read.
+        if (self.half in dtypes and torch.float32 not in dtypes) or type(module) is nn.Embedding:
+            return None
+        for owner in _owners(module):
+            table = torch_private.own_parameters(owner)
+            for name, param in list(table.items()):
+                if param is not None and param.dtype == self.half:
+                    table[name] = param.float()
+                    setattr(table[name], _SOURCE, param)
+        return _cast((args, kwargs), self.half, torch.float32)
+
+    def before_block(self, module: nn.Module, args: Any) -> Any:
+        """Only the first input is taken for an activation: later ones may be targets, which must stay exact."""
+        if args and isinstance(args[0], Tensor) and torch.is_autocast_enabled(self.device_type):
+            return _cast(args[0], torch.float32, self.half), *args[1:]
+        return None
+
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if torch.is_autocast_enabled(self.device_type):
+            if self.promote or self._has_half_weights(module):
+                return None
+            return _cast(output, torch.float32, self.half)
+        for owner in _owners(module):
+            table = torch_private.own_parameters(owner)
+            for name, param in list(table.items()):
+                table[name] = getattr(param, _SOURCE, param)
+        return _cast(output, self.half, torch.float32) if type(module) is nn.Embedding else None
+
+    def _has_half_weights(self, module: nn.Module) -> bool:
+        tables = (torch_private.own_parameters(owner) for owner in _owners(module))
+        return any(param is not None and param.dtype == self.half for table in tables for param in table.values())

@@ -1,0 +1,352 @@
+"""Puts a model's parameters into buckets, keeps that layout in step with training, and gives the model back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_shard import kernels
+from lightning_shard.engine import released, torch_private
+from lightning_shard.engine.agreement import broadcast_tensors, require_same, shared_buffers
+from lightning_shard.engine.backward import Backward
+from lightning_shard.engine.bucket import Bucket, Context
+from lightning_shard.engine.casting import install_casts
+from lightning_shard.engine.control import Request
+from lightning_shard.engine.deferred import Materializer
+from lightning_shard.engine.frozen import FrozenWatch
+from lightning_shard.engine.fused_linear import fuse_linear_layers
+from lightning_shard.engine.gatherer import Gatherer
+from lightning_shard.engine.grad_proxy import gather_gradient, gradient_behind, offer_main_grad
+from lightning_shard.engine.layout import ParameterSpec, lay_out
+from lightning_shard.engine.loss_scale import LossScale
+from lightning_shard.engine.member import Member, member_of
+from lightning_shard.engine.mesh import Mesh, Over
+from lightning_shard.engine.module_state import load_exactly
+from lightning_shard.engine.optimizer import Sharding, sharding_of
+from lightning_shard.engine.pool import Pool
+from lightning_shard.engine.recompute import checkpoint_activations
+from lightning_shard.engine.reducer import Reducer
+from lightning_shard.engine.roles import local_clips, require_local_clips_possible, roles_of
+from lightning_shard.engine.selection import select_modules
+from lightning_shard.engine.settings import Settings
+from lightning_shard.engine.survey import Role, Survey, spec_of, survey
+from lightning_shard.engine.unit_scope import UnitScope
+
+
+def engine_of(model: nn.Module) -> Engine | None:
+    return next((member.engine for param in model.parameters() if (member := member_of(param)) is not None), None)
+
+
+class Engine:
+    """One model, sharded. All of its methods are collective, unless they say otherwise."""
+
+    def __init__(
+        self, root: nn.Module, optimizers: Sequence[Optimizer], settings: Settings, mesh: Mesh, loss_scale: LossScale
+    ) -> None:
+        """With no optimizer, the model is laid out for evaluation, until a backward pass shows otherwise."""
+        self.root, self.settings, self.mesh, self.loss_scale = root, settings, mesh, loss_scale
+        pinned = settings.offload and mesh.device.type == "cuda"
+        self.context = Context(settings, mesh, Pool(mesh.device), Pool(torch.device("cpu"), pinned))
+        self.buckets: list[Bucket] = []
+        self.grad_norm: Tensor | None = None
+        self.answer: Tensor | None = None  # to this rank's latest request
+        self._asked: tuple[Request, int] | None = None
+        self.torn = False  # an update was cut short
+        self.buffers_follow_steps = False
+        self.frozen_watch = FrozenWatch()
+        self._undo = contextlib.ExitStack()
+        self._scopes: list[UnitScope] = []
+
+        # Everything that can refuse comes before anything that changes the model.
+        mesh.control.meet("the set-up of sharding")
+        settings.check_together()
+        found = survey(root, settings)
+        self.members = found.members
+        self.parameter_ids = {id(param) for param in root.parameters()}
+        self.index_of = {member: index for index, member in enumerate(self.members)}
+        self.shardings = [Sharding(optimizer, self._update_device) for optimizer in optimizers]
+        roles = roles_of(self.members, self.shardings, training=bool(optimizers))
+        require_same(mesh.control, self._facts(roles))
+        specs = [spec_of(member, roles[member], settings) for member in self.members]
+        self._require_matching_mesh()
+        recomputed = select_modules("activation_checkpointing", root, settings.activation_checkpointing)
+        materializer = Materializer(root)
+        materializer.check()
+        require_local_clips_possible(self)
+
+        self.built_on_meta = any(member.param.is_meta for member in self.members)
+        self._number = mesh.control.enrol(self)
+        self.reducer = Reducer(self.context, loss_scale, self.ask)
+        self.gatherer = None
+        if found.units is not None:
+            self.gatherer = Gatherer(len(set(found.units.unit_of.values())), self.context, self.ask)
+        self.backward = Backward(self)
+        kernels.warm_up(mesh.device, settings.precision.half or torch.float32)
+        offer_main_grad()
+        materializer.materialize_buffers()
+        torch_private.move_all_but(root, {member.param for member in self.members}, mesh.device)
+        broadcast_tensors(mesh, [*shared_buffers(root).values(), *found.left_alone], Over.ALL)
+
+        def given_value(member: Member) -> Tensor:
+            if member.param.is_meta:
+                return member.local_part(materializer.value(member.param))
+            return torch_private.local_tensor(member.param).detach()
+
+        for member in self.members:
+            member.param.grad = None
+        self._lay_out(self.members, specs, given_value)
+        materializer.close()
+        self._hook_into_modules(found, recomputed)
+        for sharding in self.shardings:
+            sharding.install(self)
+
+    def ask(self, request: Request, subject: int, purpose: str, detail: str = "") -> bool:
+        """Not collective: the other ranks serve the request when they next make one, or meet."""
+        self._asked = (request, subject)
+        try:
+            return self.mesh.control.request(self._number, request, subject, purpose, detail)
+        finally:
+            self._asked = None
+
+    def serve(self, request: Request, subject: int) -> None:
+        if request is Request.REDUCE:
+            with torch.no_grad():
+                self.reducer.send(subject)
+        elif request is Request.FINISH_GRADIENTS:
+            self.reducer.agree(finish=True)
+            self.backward.hide_absent()
+        elif request is Request.READ_GRADIENT:
+            gradient = self.members[subject].gradient
+            assert gradient is not None
+            whole = gather_gradient(gradient)
+            self.answer = whole if self._asked == (request, subject) else None
+        else:
+            assert self.gatherer is not None
+            self.gatherer.serve(subject, unless_all_have_it=request is Request.TOUCH)
+
+    def adopt(self, optimizers: Sequence[Optimizer]) -> None:
+        """Makes these the model's optimizers, in place of those that it had."""
+        known = [sharding_of(optimizer) for optimizer in optimizers]
+        if known == self.shardings:
+            return
+        if any(sharding is not None and sharding.engine is not self for sharding in known):
+            raise ValueError("An optimizer holds the sharded state of an earlier run. Make a new one for each run.")
+        self.shardings = [old or Sharding(new, self._update_device) for old, new in zip(known, optimizers, strict=True)]
+        require_local_clips_possible(self)
+        self.follow_changes(recast=True)
+        for old, sharding in zip(known, self.shardings, strict=True):
+            if old is None:
+                sharding.install(self)
+
+    def follow_changes(self, also_trainable: Collection[Member] = (), recast: bool = False) -> None:
+        """Lays out anew the buckets whose parameters were unfrozen, or given to an optimizer. Local if there are none.
+
+        `recast` lets dtypes change too, which they cannot between a forward pass and its backward.
+        """
+        roles = roles_of(self.members, self.shardings, training=True, also_trainable=also_trainable)
+        changed = {member: role for member, role in roles.items() if not _suits(member, role)}
+        stateful = self._buckets_with_state() if changed or recast else set()
+        for member in changed:
+            if member.bucket in stateful:
+                raise ValueError(
+                    f"An optimizer that needs whole tensors was given {member.name}, whose bucket another optimizer "
+                    "already trains in pieces. Create both optimizers together, before the first step."
+                )
+        if recast:
+            for member, role in roles.items():
+                if (
+                    member.bucket not in stateful
+                    and role.optimizer is not None
+                    and member.bucket.kind.optimizer is None
+                ):
+                    changed[member] = role
+        if changed:
+            self._lay_out_again(changed, roles, recast)
+        self.reducer.local_clips = local_clips(self)
+
+    def finish_gradients(self, place: str) -> None:
+        """Afterwards every rank has the same gradients, complete, whatever was cleared, assigned or held back."""
+        if self.backward.running:
+            raise RuntimeError("An optimizer cannot step during backward, while gradients are being summed.")
+        self.require_intact()
+        self.follow_changes()
+        self.mesh.control.meet(place)
+        self.backward.take_over()
+        self.mesh.control.meet(place)
+        self.reducer.agree(finish=True)
+        self.backward.show()
+
+    def after_step(self) -> None:
+        for gradient in self.reducer.gradients:
+            gradient.whole = None
+        if self.buffers_follow_steps:
+            self.sync_buffers()
+
+    def sync_buffers(self) -> None:
+        buffers = list(shared_buffers(self.root).values()) if self.settings.sync_buffers else []
+        if buffers and self.mesh.data_parallel_size > 1:
+            size = sum(buffer.numel() for buffer in buffers)
+            self.mesh.control.meet(f"the broadcast of {size} elements of buffers (sync_buffers=False leaves it out)")
+            broadcast_tensors(self.mesh, buffers, Over.DATA_PARALLEL)
+
+    def require_intact(self) -> None:
+        """Local."""
+        if self.torn:
+            raise RuntimeError(
+                "An exception cut an optimizer step short, so some weights are updated and some are not. "
+                "Build the model anew, and resume from the last checkpoint."
+            )
+
+    def rest(self) -> None:
+        """Between runs: gives back the memory that only training needs. Local."""
+        if self.gatherer is not None:
+            self.gatherer.flush()
+        self.reducer.abandon()
+        self.context.device_pool.clear()
+        self.context.host_pool.clear()
+
+    def abandon(self) -> None:
+        """After an exception: drops what was under way. Local, and it waits for nothing."""
+        for scope in reversed(self._scopes):
+            scope.unwind()
+        self.backward.abandon()
+        if self.gatherer is not None:
+            self.gatherer.drop()
+
+    @torch.no_grad()
+    def release(self, device: torch.device) -> None:
+        """Makes the model an ordinary one again, in the dtype that it came in, with the master values."""
+        self.require_intact()
+        self.mesh.control.meet("the end of the run")
+        if self.gatherer is not None:
+            self.gatherer.flush()
+            self.gatherer.drop()
+        self.reducer.abandon()
+        self.reducer.track([])
+        for member in self.members:
+            member.gradient = None
+        for bucket in self.buckets:
+            flat = bucket.gather_whole(bucket.current_shard())
+            for member in bucket.members:
+                place = self.mesh.device if isinstance(member.param, DTensor) else device
+                member.become(member.given_class)
+                member.released = False
+                with torch.inference_mode(False):
+                    torch_private.point_at(member.param, member.view(flat).to(place, member.given_dtype, copy=True))
+                self.backward.unwatch(member)
+                member.detach()
+            self.context.device_pool.give(flat)
+            bucket.free()
+        self._undo.close()
+        self.shardings, self._scopes = [], []
+        self.context.device_pool.clear()
+        self.context.host_pool.clear()
+
+    @property
+    def _update_device(self) -> torch.device:
+        return torch.device("cpu") if self.settings.offload else self.mesh.device
+
+    def _buckets_with_state(self) -> set[Bucket]:
+        installed = [sharding.optimizer for sharding in self.shardings if sharding_of(sharding.optimizer)]
+        return {member.bucket for optimizer in installed for key in optimizer.state if (member := member_of(key))}
+
+    def _facts(self, roles: dict[Member, Role]) -> dict[str, str]:
+        facts = {name: repr(value) for name, value in vars(self.settings).items()}
+        facts["the optimizer"] = " and ".join(sharding.stock.__name__ for sharding in self.shardings)
+        for member, role in roles.items():
+            use = "frozen" if not role.trainable else f"of optimizer {role.optimizer}"
+            order = sorted(range(len(member.strides)), key=lambda dim: -member.strides[dim])
+            placed = getattr(member.param, "placements", "")
+            facts[member.name] = f"{member.global_shape}{placed} of {member.given_dtype} in order {order}, {use}"
+        facts.update({name: f"{tuple(b.shape)} of {b.dtype}" for name, b in shared_buffers(self.root).items()})
+        return facts
+
+    def _require_matching_mesh(self) -> None:
+        ours = self.mesh.ranks[self.mesh.replica][self.mesh.shard]
+        for member in self.members:
+            if isinstance(member.param, DTensor) and (theirs := member.param.device_mesh.mesh.tolist()) != ours:
+                raise ValueError(
+                    f"{member.name} is spread over ranks {theirs}, but the tensor-parallel group here is {ours}. Set "
+                    "tensor_parallel_size (or pass `mesh`), and parallelize on its 'tensor_parallel' axis."
+                )
+
+    def _lay_out(self, members: list[Member], specs: list[ParameterSpec], value_of: Callable[[Member], Tensor]) -> None:
+        for layout in lay_out(specs, self.mesh.shards, self.settings.bucket_limit(self.mesh.shards)):
+            bucket = Bucket(layout, [members[slot.index] for slot in layout.slots], self.context)
+            bucket.fill(value_of)
+            self.buckets.append(bucket)
+            for member in bucket.members:
+                self._place(member)
+        self.reducer.track(self.buckets)
+        if self.gatherer is not None:
+            self.gatherer.track(self.buckets)
+        self.context.device_pool.clear()
+
+    def _place(self, member: Member) -> None:
+        """Lets go of the parameter's old memory, so that a rank never holds the model twice."""
+        kind, is_new = member.bucket.kind, member_of(member.param) is None
+        member.released, member.moved = True, None
+        self.frozen_watch.follow(member)
+        if kind.unit is None:
+            released.restore(member)
+        else:
+            released.release(member)
+        if kind.grad_dtype not in (None, kind.dtype):
+            member.param.grad_dtype = None  # type: ignore[attr-defined]
+        if is_new:
+            member.attach(self)
+            self.backward.watch(member)
+
+    @torch.no_grad()
+    def _lay_out_again(self, changed: dict[Member, Role], roles: dict[Member, Role], recast: bool) -> None:
+        place = f"a change in what is trained ({len(changed)} parameters, from {next(iter(changed)).name})"
+        self.mesh.control.meet(place)
+        old = dict.fromkeys(member.bucket for member in changed)
+        members = sorted((member for bucket in old for member in bucket.members), key=self.index_of.__getitem__)
+        for member in members:
+            if gradient_behind(member.param.grad) is not None:
+                whole = member.param.grad.clone()  # type: ignore[union-attr]
+                member.param.grad = None if member.param.grad is None else whole  # it is taken over like any other
+        self.mesh.control.meet(place)
+        if self.gatherer is not None:
+            self.gatherer.flush()
+        values = {}
+        for bucket in old:
+            flat = bucket.gather_whole(bucket.current_shard())
+            if self.mesh.is_first(bucket.holders):
+                values.update({member: member.view(flat).to("cpu", copy=True) for member in bucket.members})
+            self.context.device_pool.give(flat)
+            if self.gatherer is not None and bucket.kind.unit is not None:
+                self.gatherer.drop(bucket.kind.unit)
+            bucket.free()
+        self.buckets = [bucket for bucket in self.buckets if bucket not in old]
+        specs = [
+            spec_of(m, roles[m], self.settings, None if recast and m in changed else m.bucket.kind.dtype)
+            for m in members
+        ]
+        self._lay_out(members, specs, values.pop)
+
+    def _hook_into_modules(self, found: Survey, recomputed: list[nn.Module]) -> None:
+        for module in self.root.modules():
+            if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
+                self._undo.callback(module.register_load_state_dict_pre_hook(load_exactly).remove)
+        for handle in install_casts(self.root, self.settings.precision, self.mesh.device):
+            self._undo.callback(handle.remove)
+        for module in fuse_linear_layers(self.root) if self.settings.fuse_grad_accumulation else ():
+            self._undo.callback(vars(module).pop, "forward", None)
+        if found.units is not None and self.gatherer is not None:
+            for module, numbers in found.units.needs.items():
+                self._scopes.append(UnitScope(module, self.gatherer, [self.gatherer.units[n] for n in numbers]))
+                self._undo.callback(self._scopes[-1].remove)
+        for module in recomputed:
+            self._undo.callback(checkpoint_activations(module, found.units.enclosing[module] if found.units else None))
+
+
+def _suits(member: Member, role: Role) -> bool:
+    kind = member.bucket.kind
+    return kind.trainable >= role.trainable and kind.whole_cut >= role.whole_cut

@@ -1,0 +1,139 @@
+"""Turns the user's optimizer into a sharded one, in place, so that schedulers and hooks keep their hold on it.
+
+Outside a step, its groups list the model's own parameters, and its state is keyed by them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_shard.engine import optimizer_state, update
+from lightning_shard.engine.optimizer_kinds import EVEN_CUT, require_independent_tensors, takes_closure
+from lightning_shard.engine.transient import Transient
+
+if TYPE_CHECKING:
+    from lightning_shard.engine.engine import Engine
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+class Sharding(Transient):
+    """All that sharding adds to an optimizer, in one object: Lightning calls its methods on a proxy."""
+
+    engine: Engine
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        """Checks the optimizer, and leaves it as it is until `install`."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{type(optimizer).__name__} cannot be sharded: it must subclass torch.optim.Optimizer.")
+        patched = vars(optimizer).get("step")
+        if patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"):
+            raise ValueError(
+                f"The `step` of this {type(optimizer).__name__} has been replaced on the instance, which sharding "
+                "would bypass. Use register_step_pre_hook and register_step_post_hook, or a subclass."
+            )
+        self.optimizer = optimizer
+        self.stock: type[Optimizer] = type(optimizer)
+        self.whole_cut = self.stock not in EVEN_CUT
+        if self.whole_cut:
+            require_independent_tensors(optimizer, device)
+
+    def install(self, engine: Engine) -> None:
+        self.engine, optimizer = engine, self.optimizer
+        self.members = {member.param: member for member in engine.members}
+        vars(optimizer).pop("step", None)  # a scheduler's, bound to the stock method
+        vars(optimizer)["_sharding"] = self
+        optimizer.__class__ = _sharded_class(self.stock)
+        optimizer_state.shard_initial_state(self)
+
+    def stock_step(self, loss: Any = None, **kwargs: Any) -> None:
+        """The stock update alone: hooks have run round the whole step, and so has the closure."""
+        step, attributes = self.stock.step, vars(self.optimizer)
+        step = step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
+        hooks = {name: attributes[name] for name in _STEP_HOOKS if name in attributes}
+        attributes.update({name: {} for name in hooks})
+        try:
+            if self.whole_cut and takes_closure(self.stock) and loss is not None:
+                step(self.optimizer, lambda: loss, **kwargs)
+            else:
+                step(self.optimizer, **kwargs)
+        finally:
+            attributes.update(hooks)
+
+
+class ShardedOptimizer(Optimizer):
+    """What `shard_optimizer` returns: the optimizer that it was given, with these methods ahead of its own."""
+
+    _sharding: Sharding
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        vars(self._sharding.optimizer)["_opt_called"] = True  # schedulers look for it
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        update.step(self._sharding, loss, kwargs)
+        return loss
+
+    step = Optimizer.profile_hook_step(step)  # type: ignore[assignment]
+    step.hooked = step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The ordinary, whole state, on the host of every rank. Collective."""
+        return optimizer_state.collect(self._sharding, "everywhere")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes this rank's part of an ordinary state. Call it on all ranks."""
+        optimizer_state.load(self._sharding, state_dict)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss to call `backward` on. Only fp16 changes it."""
+        return self._sharding.engine.backward.scale(loss)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """For all backward passes of a step but the last. Results are the same without it, at more traffic."""
+        with self._sharding.engine.backward.no_sync():
+            yield
+
+    @property
+    def loss_scale(self) -> float:
+        return self._sharding.engine.loss_scale.scale
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._sharding.engine.loss_scale.skipped_steps
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The latest step's, unscaled and before clipping."""
+        return self._sharding.engine.grad_norm
+
+
+def sharding_of(optimizer: Any) -> Sharding | None:
+    return getattr(optimizer, "_sharding", None)
+
+
+@functools.cache
+def _sharded_class(stock: type[Optimizer]) -> type[ShardedOptimizer]:
+    # Schedule-free optimizers move the weights in `train` and `eval`, from state that only the owner has.
+    switches = {
+        name: _on_masters(getattr(stock, name)) for name in ("train", "eval") if callable(getattr(stock, name, None))
+    }
+    return type(stock.__name__, (ShardedOptimizer, stock), switches)
+
+
+def _on_masters(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: ShardedOptimizer, *args: Any, **kwargs: Any) -> None:
+        update.run_on_masters(self._sharding, lambda: method(self._sharding.optimizer, *args, **kwargs))
+
+    return call

@@ -1,0 +1,169 @@
+"""Which cut an optimizer can work on."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from lightning_shard.optim.lamb import DistributedFusedLamb
+
+# Exact classes: a subclass may do anything.
+EVEN_CUT = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad),
+    *(optim.Adadelta, optim.Rprop, optim.ASGD, DistributedFusedLamb),
+)
+_PROBE_STEPS = 8
+_PROBE_LENGTH = 8
+
+
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, and those that it wraps."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            values = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            )
+            found += [each for each in values if isinstance(each, Optimizer) and each not in found]
+    return found
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
+
+
+def require_independent_tensors(optimizer: Optimizer, device: torch.device) -> None:
+    """Tries a copy of the optimizer on tiny tensors, together and apart, since each rank will see only its own."""
+    name = type(optimizer).__name__
+    if isinstance(optimizer, optim.SparseAdam):
+        raise _refusal(name, "needs sparse gradients, and buckets are dense")
+    if hasattr(optimizer, "consolidate_state_dict"):
+        raise _refusal(name, "shards its state itself; pass the optimizer that it wraps")
+    sample = _sample(optimizer)
+    halves = [half for half in (sample[0::2], sample[1::2]) if half]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        together = _Trial(optimizer, device, sample, sample)
+        if together.reevaluated:
+            raise _refusal(name, "evaluates the loss at other weights in the middle of a step")
+        if together.error is not None:
+            raise _refusal(name, f"could not be tried on small tensors ({together.error!r})") from together.error
+        for half in halves:
+            # Leaving tensors out would shift the draws of a random optimizer: there, the others only get other values.
+            apart = _Trial(optimizer, device, sample if together.was_random else half, half)
+            if apart.error is not None or not all(_same(together.results[p], apart.results[p]) for p in half):
+                raise _refusal(name, "updates a tensor from the values or gradients of others") from apart.error
+
+
+def _refusal(name: str, reason: str) -> ValueError:
+    return ValueError(
+        f"{name} cannot be sharded: it {reason}. Each rank updates only its own tensors. Use an optimizer that treats "
+        "each tensor alone (AdamW, SGD, Muon, Adafactor, DistributedFusedLamb and so on), or strategy='ddp'."
+    )
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def _sample(optimizer: Optimizer) -> list[Tensor]:
+    """Two parameters of each rank of tensor, from each of the first groups."""
+    seen: Counter[tuple[int, int]] = Counter()
+    sample = []
+    for index, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            seen[kind := (min(index, 8), param.ndim)] += 1
+            if seen[kind] <= 2 and param.is_floating_point():
+                sample.append(param)
+    return sample
+
+
+class _Trial:
+    """A few steps of a copy that holds tiny twins of `params`. Those not in `subjects` get other values."""
+
+    def __init__(
+        self, optimizer: Optimizer, device: torch.device, params: list[Tensor], subjects: list[Tensor]
+    ) -> None:
+        self.error: Exception | None = None
+        self.reevaluated = False
+        twins = {param: _twin(param, device) for param in parameters_of(optimizer)}
+        places = {param: place for place, param in enumerate(twins)}
+        self.results = {param: twins[param].detach() for param in params}
+        self._twins = [twins[param] for param in params]
+
+        def noise(param: Tensor, step: int) -> Tensor:
+            seed = places[param] * 2 + (not any(param is subject for subject in subjects))
+            # Mostly one direction, at changing sizes, so that adaptive step sizes and global clipping both show.
+            steady, varying = (
+                torch.randn(twins[param].shape, generator=torch.Generator().manual_seed(value), device="cpu")
+                for value in (seed, seed + 7919 * (step + 1))
+            )
+            return ((steady + varying / 4) * (1 + seed % 2) * 4 ** (step % 3)).to(device)
+
+        torch.manual_seed(0)
+        random_state = _random_state(device)
+        try:
+            for param in params:
+                twins[param].detach().copy_(noise(param, 0) / 1024)
+            clone = _copy_onto(optimizer, twins, set(self._twins), device)
+            for step in range(_PROBE_STEPS):
+                for param in params:
+                    twins[param].grad = noise(param, step + 1)
+                self._start = [twin.detach().clone() for twin in self._twins]
+                type(optimizer).step(clone, self._closure) if takes_closure(type(optimizer)) else clone.step()
+            self.results = {param: twins[param].detach() for param in params}
+        except Exception as error:
+            self.error = error
+        self.was_random = not torch.equal(random_state, _random_state(device))
+
+    def _closure(self) -> Tensor:
+        self.reevaluated |= not all(map(_same, self._start, (twin.detach() for twin in self._twins)))
+        return sum((twin.detach().square().sum() for twin in self._twins), torch.ones(())).requires_grad_()
+
+
+def takes_closure(cls: type[Optimizer]) -> bool:
+    return len(inspect.signature(cls.step).parameters) > 1
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
+
+
+def _twin(param: Tensor, device: torch.device) -> Tensor:
+    twin = nn.Parameter(torch.zeros([min(length, _PROBE_LENGTH) for length in param.shape], device=device))
+    vars(twin).update({name: value for name, value in vars(param).items() if isinstance(value, int | float | str)})
+    return twin
+
+
+def _copy_onto(optimizer: Optimizer, twins: dict[Tensor, Tensor], kept: set[Tensor], device: torch.device) -> Optimizer:
+    """`deepcopy` alone would drop an optimizer's own attributes, and copy every parameter and all state."""
+    originals = inner_optimizers(optimizer)
+    memo: dict[int, Any] = {id(param): twin for param, twin in twins.items()}
+    memo.update({id(original): object.__new__(type(original)) for original in originals})
+    for original in originals:
+        memo.update({id(value): value for value in vars(original).values() if isinstance(value, nn.Module)})
+        for param, state in original.state.items():
+            for value in state.values() if isinstance(state, dict) and param in twins else ():
+                if isinstance(value, Tensor) and value.shape == param.shape and value.ndim:
+                    corner = value.detach()[tuple(map(slice, twins[param].shape))]
+                    memo[id(value)] = (
+                        torch.zeros_like(twins[param]) if value.is_meta else corner.to(device, torch.float32, copy=True)
+                    )
+    for original in originals:
+        attributes = {name: value for name, value in vars(original).items() if name != "step"}
+        attributes.update(
+            {name: {} for name in attributes if name.startswith("_optimizer_") and name.endswith("hooks")}
+        )
+        vars(memo[id(original)]).update(copy.deepcopy(attributes, memo))
+    for original in originals:
+        for group in memo[id(original)].param_groups:
+            group["params"] = [twin for twin in group["params"] if twin in kept]
+            if isinstance(group.get("lr"), float):  # a warm-up starts it at about zero
+                group["lr"] = max(group["lr"], group.get("initial_lr", 0.0), 1e-3)
+    return memo[id(optimizer)]

@@ -1,0 +1,129 @@
+"""One optimizer step: finish the gradients, decide whether to skip, update the shards, and share the new weights."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from lightning_shard.engine import collectives, updaters
+from lightning_shard.engine.bucket import Bucket
+from lightning_shard.engine.main_grad import Gradient
+from lightning_shard.engine.optimizer_kinds import parameters_of
+from lightning_shard.engine.updaters import Work
+from lightning_shard.kernels.tables import upload
+from lightning_shard.optim.lamb import DistributedFusedLamb
+
+if TYPE_CHECKING:
+    from lightning_shard.engine.engine import Engine
+    from lightning_shard.engine.optimizer import Sharding
+
+
+@torch.no_grad()
+def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
+    engine, optimizer = sharding.engine, sharding.optimizer
+    _require_sharded(sharding)
+    engine.finish_gradients("an optimizer step")
+    engine.frozen_watch.check()
+    work: Work = defaultdict(list)
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            gradient = getattr(sharding.members.get(param), "gradient", None)
+            if gradient is not None and gradient.present:
+                work[gradient.member.bucket].append((gradient, group))
+    gradients = [gradient for entries in work.values() for gradient, _ in entries]
+    if gradients:
+        squares, unclipped_squares, non_finite = _totals(gradients)
+        engine.grad_norm = unclipped_squares.sqrt()
+        if isinstance(optimizer, DistributedFusedLamb) and not sharding.whole_cut:
+            _clip_for_lamb(optimizer, gradients, squares.sqrt())
+        # The step's one read of the device. A rank's own factor may be at fault, so the ranks compare notes.
+        skipped = bool(engine.mesh.control.union([int(non_finite.item() != 0)])[0])
+        if not skipped:
+            with _updating(engine) as publish:
+                updaters.choose(sharding)(sharding, work, publish, non_finite, loss, kwargs)
+            torch.autograd.graph.increment_version([gradient.member.param for gradient in gradients])
+        message = engine.loss_scale.record(skipped)
+        if message is not None and engine.mesh.network.rank == 0:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    engine.reducer.end_step()
+    engine.after_step()
+
+
+@torch.no_grad()
+def run_on_masters(sharding: Sharding, method: Callable[[], Any]) -> None:
+    """For a method of a whole-cut optimizer, other than `step`, that edits parameters. Collective."""
+    _require_sharded(sharding)
+    sharding.engine.mesh.control.meet(f"a method of {sharding.stock.__name__}")
+    with _updating(sharding.engine) as publish:
+        updaters.on_whole_masters(sharding, publish, method, with_gradients=False)
+
+
+def _require_sharded(sharding: Sharding) -> None:
+    if sharding not in sharding.engine.shardings:
+        raise RuntimeError(
+            f"This {sharding.stock.__name__} holds one rank's part of the state of a run that has ended. "
+            "Make a new optimizer, and give it `load_state_dict(old.state_dict())` on all ranks."
+        )
+    if any(member.opened for param in parameters_of(sharding.optimizer) if (member := sharding.members.get(param))):
+        raise RuntimeError("An optimizer cannot step inside `gathered`. Leave the context first.")
+
+
+@contextlib.contextmanager
+def _updating(engine: Engine) -> Iterator[Callable[[Bucket], None]]:
+    """Yields what to call for each updated bucket: its weights then travel while the next is updated."""
+    transfers = []
+
+    def publish(bucket: Bucket) -> None:
+        if bucket.kind.unit is None and bucket.weights is not None:
+            transfers.append(collectives.gather(engine.mesh, bucket.weights, bucket.layout.bounds))
+            if not engine.settings.overlap:
+                transfers[-1].wait()
+
+    if engine.gatherer is not None:
+        engine.gatherer.flush()
+    for member in engine.members:
+        member.take_back()
+    engine.torn = True
+    try:
+        with record_function("lightning_shard::update"):
+            yield publish
+        # All of them, here: a stale weight can then be read nowhere, whatever the user's code does next.
+        for transfer in transfers:
+            transfer.wait()
+    except BaseException as error:
+        engine.mesh.network.fail_with(error)
+        raise
+    if engine.gatherer is not None:
+        engine.gatherer.refresh()
+    engine.torn = False
+
+
+def _totals(gradients: list[Gradient]) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum of squares as it is now and as it was before clipping, and a flag for inf or NaN."""
+    alike: dict[tuple[Any, int], list[Gradient]] = defaultdict(list)
+    for gradient in gradients:
+        alike[gradient.store, id(gradient.norm_factor)].append(gradient)
+    rows = []
+    for (store, _), members in alike.items():
+        factor = members[0].norm_factor
+        table = torch.column_stack([store.table, store.unclipped_squares])
+        if len(members) < len(table):
+            table = table.index_select(0, upload([gradient.row for gradient in members], torch.int64, table.device))
+        squares, flags, unclipped = table.sum(0)
+        rows.append(torch.stack([squares * factor.square(), unclipped, flags + ~factor.isfinite()]))
+    squares, unclipped, flags = torch.stack(rows).sum(0).float()
+    return squares, unclipped, flags
+
+
+def _clip_for_lamb(optimizer: DistributedFusedLamb, gradients: list[Gradient], norm: Tensor) -> None:
+    if optimizer.max_grad_norm is not None and optimizer.clip_after_allreduce:
+        factor = (optimizer.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.multiply(factor)

@@ -1,0 +1,189 @@
+"""The four ways in which an optimizer's update reaches the masters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from lightning_shard.engine import collectives
+from lightning_shard.engine.bucket import Bucket
+from lightning_shard.engine.main_grad import Gradient
+from lightning_shard.engine.member import Member
+from lightning_shard.engine.mesh import Over
+from lightning_shard.engine.optimizer_kinds import inner_optimizers, parameters_of
+from lightning_shard.kernels.adamw import adamw_update
+from lightning_shard.optim.lamb import DistributedFusedLamb, Piece
+
+if TYPE_CHECKING:
+    from lightning_shard.engine.optimizer import Sharding
+
+Group = dict[str, Any]
+Work = dict[Bucket, list[tuple[Gradient, Group]]]
+Publish = Callable[[Bucket], None]
+
+
+def choose(sharding: Sharding) -> Callable[[Sharding, Work, Publish, Tensor, Any, dict[str, Any]], None]:
+    if sharding.whole_cut:
+        return _whole_tensors
+    return _lamb if sharding.stock is DistributedFusedLamb else _element_wise
+
+
+def _element_wise(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
+    for bucket, entries in work.items():
+        if _fused_adam_serves(sharding, bucket, entries) and not kwargs:
+            with _rounding(bucket, by_kernel=True) as weights:
+                _fused_adam(sharding.optimizer, bucket, entries, weights, skip)
+        else:
+            with _rounding(bucket, by_kernel=False):
+                _stock_on_pieces(sharding, bucket, entries, kwargs)
+        publish(bucket)
+
+
+@contextlib.contextmanager
+def _rounding(bucket: Bucket, by_kernel: bool) -> Iterator[Tensor | None]:
+    """Edits reach the masters before an update, and the masters the model's copy after it.
+
+    Yields the half shard if a kernel can do both in its own pass.
+    """
+    if by_kernel and bucket.master is not None and not bucket.buffers.on_host:
+        yield bucket.weight_shard
+    else:
+        bucket.absorb_edits()
+        yield None
+        bucket.round_masters()
+
+
+def _fused_adam_serves(sharding: Sharding, bucket: Bucket, entries: list[tuple[Gradient, Group]]) -> bool:
+    if sharding.stock not in (Adam, AdamW) or bucket.kind.master_dtype != torch.float32:
+        return False
+    return not any(
+        any(group.get(option) for option in ("amsgrad", "maximize", "capturable", "differentiable"))
+        or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
+        for group in {id(group): group for _, group in entries}.values()
+    )
+
+
+def _fused_adam(
+    optimizer: Optimizer, bucket: Bucket, entries: list[tuple[Gradient, Group]], weights: Tensor | None, skip: Tensor
+) -> None:
+    alike: dict[tuple[int, int], list[tuple[Gradient, Group]]] = defaultdict(list)
+    for gradient, group in entries:
+        alike[id(group), id(gradient.factor)].append((gradient, group))
+    for batch in alike.values():
+        first, group = batch[0]
+        members = [gradient.member for gradient, _ in batch]
+        masters = [member.piece_of(bucket.exact) for member in members]
+        states = [optimizer.state[member.param] for member in members]
+        for state, master in zip(states, masters, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+            elif not state["step"].is_cpu:  # as loaded for `fused=True`
+                state["step"] = state["step"].cpu()
+        counts = [state["step"] for state in states]
+        torch._foreach_add_(counts, 1)
+        adamw_update(
+            masters,
+            [gradient.piece for gradient, _ in batch],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            None if weights is None else [member.piece_of(weights) for member in members],
+            steps=torch.stack(counts).tolist(),
+            lr=float(group["lr"]),
+            betas=group["betas"],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            decoupled=group["decoupled_weight_decay"],
+            grad_factor=first.factor,
+            skip=skip,
+        )
+
+
+def _stock_on_pieces(sharding: Sharding, bucket: Bucket, entries: list[tuple[Gradient, Group]], kwargs: Any) -> None:
+    optimizer = sharding.optimizer
+    groups: dict[int, Group] = {}
+    state: defaultdict[Tensor, Any] = defaultdict(dict)
+    for gradient, group in entries:
+        master = gradient.member.piece_of(bucket.exact)
+        master.grad = gradient.mean_piece()
+        state[master] = optimizer.state[gradient.member.param]
+        groups.setdefault(id(group), {**group, "params": []})["params"].append(master)
+    own = optimizer.param_groups, optimizer.state
+    optimizer.param_groups, optimizer.state = list(groups.values()), state
+    try:
+        sharding.stock_step(**kwargs)
+    finally:
+        optimizer.param_groups, optimizer.state = own
+    for gradient, _ in entries:
+        if not optimizer.state[gradient.member.param]:  # plain SGD has no entries
+            del optimizer.state[gradient.member.param]
+
+
+def _lamb(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
+    assert isinstance(sharding.optimizer, DistributedFusedLamb)
+    mesh, pieces = sharding.engine.mesh, []
+    with contextlib.ExitStack() as stack:
+        for bucket, entries in work.items():
+            weights = stack.enter_context(_rounding(bucket, by_kernel=True))
+            for gradient, group in entries:
+                member = gradient.member
+                master, weight = member.piece_of(bucket.exact), None if weights is None else member.piece_of(weights)
+                dtype, counted = bucket.kind.dtype, bucket.counted
+                pieces.append(
+                    Piece(member.param, group, master, gradient.piece, gradient.factor, weight, dtype, counted)
+                )
+        sharding.optimizer.update_pieces(
+            pieces, skip=skip, sum_over_ranks=lambda sums: collectives.all_reduce(mesh, sums, Over.ALL).wait(), **kwargs
+        )
+    for bucket in work:
+        publish(bucket)
+
+
+def _whole_tensors(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
+    on_whole_masters(sharding, publish, lambda: sharding.stock_step(loss, **kwargs), with_gradients=True)
+
+
+def on_whole_masters(sharding: Sharding, publish: Publish, method: Callable[[], Any], with_gradients: bool) -> None:
+    """Runs `method` while the groups list only this rank's tensors: the very parameters, but on their masters."""
+    members = [sharding.members[param] for param in parameters_of(sharding.optimizer) if param in sharding.members]
+    members = [member for member in members if member.bucket.kind.trainable]
+    buckets = dict.fromkeys(member.bucket for member in members)
+    owned = {member.param: member for member in members if member.piece}
+    with contextlib.ExitStack() as stack:
+        for bucket in buckets:
+            stack.enter_context(_rounding(bucket, by_kernel=False))
+        for member in members:
+            stack.callback(setattr, member.param, "grad", member.param.grad)
+            member.param.grad = None
+        for member in owned.values():
+            stack.enter_context(_on_master(member, with_gradients))
+        for optimizer in inner_optimizers(sharding.optimizer):
+            for group in optimizer.param_groups:
+                stack.callback(group.__setitem__, "params", group["params"])
+                group["params"] = [param for param in group["params"] if param in owned]
+        method()
+    # An optimizer may have asked for another rank's tensor, which is served here.
+    sharding.engine.mesh.control.meet(f"the end of {sharding.stock.__name__}'s update")
+    for bucket in buckets:
+        publish(bucket)
+
+
+@contextlib.contextmanager
+def _on_master(member: Member, with_gradient: bool) -> Iterator[None]:
+    master = member.piece_of(member.bucket.exact).as_strided(member.shape, member.strides)
+    gradient = member.gradient
+    with member.pointed_at(master):
+        if with_gradient and gradient is not None and gradient.present:
+            member.param.grad = gradient.mean_piece().as_strided(member.shape, member.strides)
+        try:
+            yield
+            if member.param.data_ptr() != master.data_ptr():  # `param.data = ...`
+                master.copy_(member.param)
+        finally:
+            member.param.grad = None

@@ -1,0 +1,88 @@
+"""The private parts of Lightning that the plugins need, in one place."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.utilities.exceptions import _TunerExitException
+from torch.distributed.device_mesh import DeviceMesh
+
+# What a run's hooks wrap, by a name of ours: the object, as a path from the Trainer, and its method.
+SEAMS = {
+    "run": ("", "_run_stage"),
+    "training epoch": ("fit_loop.epoch_loop", "run"),
+    "training batch": ("fit_loop.epoch_loop", "advance"),
+    "SIGTERM broadcast": ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor"),
+    "end of validation in fit": ("fit_loop.epoch_loop.val_loop", "on_run_end"),
+    "end of validate": ("validate_loop", "on_run_end"),
+    "end of test": ("test_loop", "on_run_end"),
+    "end of predict": ("predict_loop", "on_run_end"),
+    "SIGTERM handler": ("_signal_connector", "_sigterm_notifier_fn"),
+    "requeue handler": ("_signal_connector", "_slurm_sigusr_handler_fn"),
+}
+
+
+def seam(trainer: Trainer, name: str) -> tuple[Any, str]:
+    path, method = SEAMS[name]
+    owner: Any = trainer
+    for attribute in filter(None, path.split(".")):
+        owner = getattr(owner, attribute)
+    return owner, method
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For a while, calls of `owner.method(...)` become `wrapper(the original, ...)`."""
+    own = vars(owner).get(method)
+    setattr(owner, method, partial(wrapper, getattr(owner, method)))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, method)
+        else:
+            setattr(owner, method, own)
+
+
+def precision_flag_as_given() -> Any:
+    """While a Trainer is being built: its `precision=`, which it has overwritten by the time it tells a strategy."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _AcceleratorConnector.__init__.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("precision")
+
+
+def is_placeholder(optimizer: Any) -> bool:
+    """Lightning's stand-in for `configure_optimizers` returning None."""
+    return isinstance(optimizer, _MockOptimizer)
+
+
+def is_tuner_exit(error: BaseException) -> bool:
+    return isinstance(error, _TunerExitException)
+
+
+def set_device(module: LightningModule, device: torch.device) -> None:
+    _update_properties(module, device=device)
+
+
+def set_device_mesh(module: LightningModule, mesh: DeviceMesh | None) -> None:
+    module._device_mesh = mesh
+
+
+def mark_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def averaging_methods(callback: Any) -> list[tuple[Any, str]]:
+    """The methods of a weight-averaging callback that read or write the model's parameters."""
+    names = ("_swap_models", "_copy_average_to_current", "update_parameters", "transfer_weights")
+    return [(callback, name) for name in names if hasattr(callback, name)]

@@ -1,0 +1,209 @@
+"""The precision plugin: autocast, the loss scale, and the Trainer's hooks round backward and the optimizer step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_shard.engine.engine import Engine
+from lightning_shard.engine.loss_scale import LossScale
+from lightning_shard.engine.selection import Selector
+from lightning_shard.engine.settings import DTYPES, DtypeName, PrecisionSettings
+from lightning_shard.plugin import lightning_private
+
+_NAMES: dict[str, Any] = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}
+_ACCEPTED = {
+    "bf16": "'bf16-mixed', 'bf16-true' or '32-true'",
+    "fp16": "'16-mixed', '16-true' or '32-true'",
+    "fp32": "'32-true'",
+    None: "'bf16-mixed', 'bf16-true', '16-mixed', '16-true' or '32-true'",
+}
+
+
+class GroupShardedPrecision(HalfPrecision):
+    """Mixed precision with fp32 masters, for `GroupShardedStrategy`. Only parameters are ever cast.
+
+    Args:
+        dtype: "bf16", "fp16" or "fp32".
+        level: "O2" keeps the model's weights in the half dtype, and "O1" in fp32. Both run steps under autocast.
+        master_grad: Sum gradients in fp32. Without it they are summed in the half dtype, in half the memory.
+        promote: An op with an fp32 and a half input runs in fp32. Without it, activations return to the half dtype
+            at the inputs of modules and after each fp32 layer.
+        keep_fp32: Modules whose weights stay fp32, beside normalisation layers: classes, class names, or patterns
+            of module names.
+        init_scale: The first loss scale. This and the following are for fp16 only.
+        growth_interval: The number of good steps in a row after which the scale grows.
+        growth_factor: What it then grows by.
+        backoff_factor: What it shrinks by.
+        backoff_after: The number of skipped steps in a row after which it shrinks.
+        dynamic_scale: Whether the scale changes at all.
+    """
+
+    def __init__(
+        self,
+        dtype: DtypeName = "bf16",
+        level: Literal["O1", "O2"] = "O2",
+        master_grad: bool = True,
+        promote: bool = True,
+        keep_fp32: Sequence[Selector] = (),
+        init_scale: float = 65536.0,
+        growth_interval: int = 2000,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        backoff_after: int = 1,
+        dynamic_scale: bool = True,
+    ) -> None:
+        self.settings = PrecisionSettings(dtype, level, master_grad, promote, keep_fp32)
+        self.scaling = LossScale(
+            dtype == "fp16", init_scale, growth_interval, growth_factor, backoff_factor, backoff_after, dynamic_scale
+        )
+        self.precision = _NAMES[dtype]
+        # All that HalfPrecision is inherited for: ThroughputMonitor reads the compute dtype from it.
+        self._desired_input_dtype = DTYPES[dtype]
+        self.engine: Engine | None = None
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scaling.scale
+
+    @property
+    def skipped_steps(self) -> int:
+        """Optimizer steps that were left out for a non-finite gradient."""
+        return self.scaling.skipped_steps
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The latest optimizer step's, unscaled and before clipping. It is the same on all ranks."""
+        return None if self.engine is None else self.engine.grad_norm
+
+    @override
+    def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
+        if self.engine is None:
+            raise ValueError(
+                "GroupShardedPrecision works only with GroupShardedStrategy. Pass strategy=GroupShardedStrategy(), "
+                "or use Trainer(precision=...) in its place."
+            )
+        return model, optimizers, lr_schedulers
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        return module
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        return data
+
+    @override
+    def tensor_init_context(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    @override
+    @contextlib.contextmanager
+    def forward_context(self) -> Generator[None, None, None]:
+        if self.engine is None or self.settings.half is None:
+            yield
+            return
+        with torch.autocast(self.engine.mesh.device.type, self.settings.half, cache_enabled=False):
+            yield
+
+    @override
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        return super().pre_backward(self._engine.backward.scale(tensor), module)
+
+    @override
+    @torch.compiler.disable
+    def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        with self._engine.backward.announced():
+            model.backward(tensor, *args, **kwargs)
+
+    @override
+    @torch.compiler.disable
+    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
+        return super().optimizer_step(optimizer, model, partial(self._run_and_finish, closure), **kwargs)
+
+    @override
+    @torch.compiler.disable
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: int | float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        if clip_val > 0:
+            # This also lets a rank that reads gradients alone, in a hook, finish before any is changed.
+            self._engine.finish_gradients("gradient clipping")
+        super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaling.state_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scaling.load_state_dict(state_dict)
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.scaling.enabled and type(self).__qualname__ in checkpoint:
+            checkpoint[MixedPrecision.__qualname__] = self.state_dict()  # where a run under DDP looks for its scale
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get(MixedPrecision.__qualname__):
+            self.load_state_dict(checkpoint[MixedPrecision.__qualname__])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "engine": None}
+
+    @property
+    def _engine(self) -> Engine:
+        assert self.engine is not None
+        return self.engine
+
+    def _run_and_finish(self, closure: Callable[[], Any]) -> Any:
+        """A step may follow backward passes that were all unsynchronised, and its hooks must see whole sums."""
+        result = closure()
+        self._engine.mesh.control.meet("the hooks before an optimizer step")
+        if not self._engine.reducer.finished:
+            self._engine.finish_gradients("the hooks before an optimizer step")
+        return result
+
+
+def translate(plugin: Precision, dtype: DtypeName | None) -> GroupShardedPrecision:
+    """Our plugin for the one that the Trainer has chosen. `dtype` is the strategy's."""
+    asked: DtypeName | None
+    if isinstance(plugin, GroupShardedPrecision):
+        if dtype not in (None, plugin.settings.dtype):
+            raise ValueError(
+                f"The strategy is for {dtype}, but GroupShardedPrecision has dtype={plugin.settings.dtype!r}. "
+                "Give both the same dtype, or use GroupShardedStrategy(), which follows the plugin."
+            )
+        return plugin
+    if type(plugin) is Precision:  # no flag looks the same as "32-true"
+        return GroupShardedPrecision(dtype or "fp32")
+    if type(plugin) in (MixedPrecision, HalfPrecision):
+        asked = "bf16" if plugin.precision.startswith("bf16") else "fp16"
+        if dtype == "fp16" and lightning_private.precision_flag_as_given() in ("16-mixed", "16", 16):
+            asked = "fp16"  # on the CPU Lightning has put bf16 in its place
+        if dtype in (None, asked):
+            translated = GroupShardedPrecision(asked)
+            scaler = getattr(plugin, "scaler", None)
+            if asked == "fp16" and scaler is not None and (state := scaler.state_dict()):
+                carried = {name: state[name] for name in ("growth_interval", "growth_factor", "backoff_factor")}
+                translated.scaling = replace(translated.scaling, init_scale=state["scale"], **carried)
+            return translated
+    raise ValueError(
+        f"precision={plugin.precision!r} ({type(plugin).__name__}) does not go with GroupShardedStrategy(dtype="
+        f"{dtype!r}). Leave precision out, or pass {_ACCEPTED[dtype]}, or plugins=[GroupShardedPrecision(...)]."
+    )

@@ -1,0 +1,42 @@
+"""What the strategy tells the user about memory."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import psutil
+
+from lightning_shard.engine.engine import Engine
+from lightning_shard.engine.footprint import footprint
+
+
+def describe(engine: Engine) -> str:
+    settings, mesh = engine.settings, engine.mesh
+    precision = settings.precision
+    bytes_ = footprint([bucket.layout for bucket in engine.buckets], settings, mesh.shard)
+    ranks = f"{mesh.network.size} rank{'s' * (mesh.network.size > 1)}"
+    if mesh.shards != mesh.network.size:
+        ranks += f" ({mesh.replicas} replicas x {mesh.shards} shards x {mesh.tensor_parallel_size} tensor-parallel)"
+    what = "weights, gradients and Adam-sized state" if engine.shardings else "weights"
+    host = f", and up to {_size(bytes_.host)} on the host" if bytes_.host else ""
+    return (
+        f"lightning_shard: stage {settings.stage}, {precision.dtype}{f' {precision.level}' * bool(precision.half)}, "
+        f"{ranks}. A rank holds {_size(bytes_.device)} of {what}{host}; under DDP it would hold {_size(bytes_.ddp)}."
+    )
+
+
+def _size(count: int) -> str:
+    unit, name = next(((10**power, name) for power, name in ((9, "GB"), (6, "MB")) if count >= 10**power), (1e3, "kB"))
+    return f"{count / unit:.1f} {name}"
+
+
+def available_host_bytes() -> int:
+    """Within the container's limit, if there is one."""
+    available = psutil.virtual_memory().available
+    group = Path("/sys/fs/cgroup")
+    try:
+        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        in_use = int((group / "memory.current").read_text()) - int(statistics["file"])  # the file cache gives way
+        return min(available, int((group / "memory.max").read_text()) - in_use)
+    except (OSError, KeyError, ValueError):
+        return available

@@ -1,0 +1,112 @@
+"""Where the ranks meet in Lightning's loops, and how they come to stop together: on a signal, or an exception."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+
+from lightning_shard.engine.engine import Engine
+from lightning_shard.plugin import lightning_private
+
+_REQUEUE, _TERMINATE = 1, 2
+_HALF_DTYPE = re.compile(r"BFloat16|Half|bfloat16|float16")
+_MISMATCH = re.compile(r"dtype|type|Float\b")
+
+
+class RunHooks:
+    """Installed for one run. The meetings keep a rank from going on to a collective while another needs its shards."""
+
+    def __init__(self, trainer: Trainer, engine: Engine, undo: contextlib.ExitStack) -> None:
+        self._trainer, self._engine, self._control = trainer, engine, engine.mesh.control
+        self._signal = 0
+        self._requeue_signal = 0
+        self._failure: BaseException | None = None
+        wrappers: dict[str, Callable[..., Any]] = {
+            "run": self._run,
+            "training epoch": self._training_epoch,
+            "training batch": self._training_batch,
+            "SIGTERM broadcast": lambda original: None,  # the meeting before each batch carries signals
+            "SIGTERM handler": self._on_sigterm,
+            "requeue handler": self._on_requeue,
+        }
+        for name in ("end of validation in fit", "end of validate", "end of test", "end of predict"):
+            wrappers[name] = partial(self._meet_first, f"the {name}")
+        for name, wrapper in wrappers.items():
+            undo.enter_context(lightning_private.wrapped(*lightning_private.seam(trainer, name), wrapper))
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.save_on_exception:
+                undo.enter_context(lightning_private.wrapped(callback, "on_exception", self._save_if_all_can))
+
+    def fail(self, error: BaseException) -> None:
+        """Wakes the other ranks, once for each exception."""
+        if error is not self._failure:
+            self._failure = error
+            self._hint_at_keep_fp32(error)
+            if not isinstance(error, SIGTERMException):  # all ranks have agreed on that one
+                self._control.network.fail_with(error)
+            self._engine.abandon()
+
+    def _run(self, original: Callable[[], Any]) -> Any:
+        # Callbacks hear of an exception before the strategy does, and may try to save.
+        try:
+            return original()
+        except BaseException as error:
+            if not lightning_private.is_tuner_exit(error):
+                self.fail(error)
+            raise
+
+    def _training_epoch(self, original: Callable[..., Any], *args: Any) -> None:
+        original(*args)
+        self._meet_and_obey(f"the end of the training batches of epoch {self._trainer.current_epoch}", may_stop=False)
+
+    def _training_batch(self, original: Callable[..., Any], *args: Any) -> None:
+        self._meet_and_obey(f"another training batch of epoch {self._trainer.current_epoch}", may_stop=True)
+        original(*args)
+
+    def _meet_first(self, place: str, original: Callable[[], Any]) -> Any:
+        self._control.meet(place)
+        return original()
+
+    def _meet_and_obey(self, place: str, may_stop: bool) -> None:
+        signal = self._control.meet(place, self._signal)
+        if signal == _REQUEUE and may_stop:
+            self._signal = 0 if self._signal == _REQUEUE else self._signal
+            owner, method = lightning_private.seam(self._trainer, "requeue handler")
+            getattr(type(owner), method)(owner, self._requeue_signal, None)
+        elif signal == _TERMINATE:
+            lightning_private.mark_sigterm(self._trainer)  # Lightning then stops after the epoch's last hooks
+            if may_stop:
+                raise SIGTERMException
+
+    # Lightning's handlers run collectives, in the middle of whatever the rank was doing. These only take note.
+    def _on_sigterm(self, original: Any, signum: int, frame: Any) -> None:
+        self._signal = _TERMINATE
+
+    def _on_requeue(self, original: Any, signum: int, frame: Any) -> None:
+        self._signal, self._requeue_signal = max(self._signal, _REQUEUE), signum
+
+    def _save_if_all_can(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        if self._control.network.recover() and not any(self._control.all_gather_object(self._engine.torn)):
+            original(*args, **kwargs)
+        else:
+            rank_zero_warn("save_on_exception saved nothing: a rank is gone, or stopped in the middle of an update.")
+
+    def _hint_at_keep_fp32(self, error: BaseException) -> None:
+        text = str(error)
+        is_mismatch = (
+            type(error) in (RuntimeError, TypeError, ValueError) and _HALF_DTYPE.search(text) and _MISMATCH.search(text)
+        )
+        if is_mismatch and self._engine.settings.precision.weight_dtype is not None and "keep_fp32" not in text:
+            hint = (
+                f"The model's weights are {self._engine.settings.precision.dtype}, and autocast does not cover this "
+                "op. Name the module that needs fp32 in GroupShardedPrecision(keep_fp32=[...]), or pass level='O1'."
+            )
+            error.args = (f"{text}\n{hint}",)
