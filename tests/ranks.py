@@ -18,6 +18,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from lightning_shard.engine.network import patient_threads
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.distributed.tensor.parallel", "pytest"])
 
@@ -45,7 +47,8 @@ def _rank_main(rank, world, environment, folder, backend, pipe, function, args, 
         if backend == "nccl":
             torch.cuda.set_device(rank)
         if backend:
-            dist.init_process_group(backend, rank=rank, world_size=world)
+            with patient_threads():
+                dist.init_process_group(backend, rank=rank, world_size=world)
         result = function(*args, **kwargs)
     except BaseException as error:
         result = Failure(type(error).__name__, str(error), traceback.format_exc())

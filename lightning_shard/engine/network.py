@@ -7,9 +7,10 @@ reads the reason and closes its own, so the news spreads without any collective.
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -149,7 +150,8 @@ class Network:
 
     def _create(self, partition: Partition, host: bool) -> None:
         backend = "gloo" if host else None
-        group, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), self.timeout, backend)
+        with patient_threads() if host or dist.get_backend() == "gloo" else contextlib.nullcontext():
+            group, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), self.timeout, backend)
         self._groups[partition, host] = weakref.ref(group)
         if host:
             self._prefix = f"lightning_shard/{group.group_name}/"
@@ -162,6 +164,21 @@ class Network:
                 "Save it, or call full_state_dict(model), before destroy_process_group()."
             )
         return group
+
+
+@contextlib.contextmanager
+def patient_threads() -> Iterator[None]:
+    """On Linux, threads that are started in here do not preempt others when they wake.
+
+    gloo's socket thread otherwise preempts the sender while that holds the connection's lock, and then spins on the
+    lock for a whole time slice: milliseconds for each small message when all cores are busy.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _is_gloo(group: dist.ProcessGroup) -> bool:
