@@ -46,6 +46,14 @@ def require_independent_tensors(optimizer: Optimizer, device: torch.device) -> N
         raise _refusal(name, "needs sparse gradients, and buckets are dense")
     if hasattr(optimizer, "consolidate_state_dict"):
         raise _refusal(name, "shards its state itself; pass the optimizer that it wraps")
+    for lamb in inner_optimizers(optimizer):
+        # The trial would miss a clipping limit that its gradients stay under, and it has no half weights.
+        if isinstance(lamb, DistributedFusedLamb) and (lamb.max_grad_norm or not lamb.use_master_param_norm):
+            raise ValueError(
+                f"{name} extends or wraps DistributedFusedLamb, so each rank steps only its own tensors, where "
+                "max_grad_norm and use_master_param_norm=False cannot work. Use DistributedFusedLamb itself, or drop "
+                "these options and clip with gradient_clip_val."
+            )
     sample = _sample(optimizer)
     halves = [half for half in (sample[0::2], sample[1::2]) if half]
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
