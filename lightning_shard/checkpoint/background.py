@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -25,7 +26,7 @@ class BackgroundWriter:
         self._rank = rank
         self._exchange = exchange
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._last: Future[None] | None = None
+        self._jobs: dict[str, Future[None]] = {}  # the latest for each path
         self._error: BaseException | None = None
         self._newest: Part | None = None
         self._step: object = None
@@ -46,7 +47,7 @@ class BackgroundWriter:
 
         agreed(exchange, copy)
         self._newest, self._step = parts[0], checkpoint.get("global_step")
-        self._submit(lambda: self._write(parts.pop(), path))
+        self._submit(path, lambda: self._write(parts.pop(), path))
 
     def _write(self, part: Part, path: PathLike) -> None:
         try:
@@ -55,8 +56,8 @@ class BackgroundWriter:
             if self._newest is part:
                 self._newest = None
 
-    def then(self, action: Callable[[], None]) -> None:
-        """Runs `action` on this rank after the saves so far. If it fails the user is told, and saving goes on."""
+    def then(self, path: PathLike, action: Callable[[], None]) -> None:
+        """Changes `path` on this rank, after the saves so far. If that fails the user is told, and saving goes on."""
 
         def attempt() -> None:
             try:
@@ -64,9 +65,9 @@ class BackgroundWriter:
             except OSError as error:
                 log.warning("After saving a checkpoint in the background: %s", error)
 
-        self._submit(attempt)
+        self._submit(path, attempt)
 
-    def _submit(self, job: Callable[[], None]) -> None:
+    def _submit(self, path: PathLike, job: Callable[[], None]) -> None:
         def run() -> None:
             if self._error is not None:
                 return
@@ -76,12 +77,17 @@ class BackgroundWriter:
                 log.error("Saving a checkpoint in the background failed: %s", error)
                 self._error = error
 
-        self._last = self._thread.submit(run)
+        self._jobs[os.fspath(path)] = self._thread.submit(run)
+
+    def settle(self, path: PathLike | None = None) -> None:
+        """Waits for the jobs on `path`, or for all. It raises nothing, so one rank may call it alone."""
+        for name in list(self._jobs):
+            if path is None or name == os.fspath(path):
+                self._jobs.pop(name).result()
 
     def wait(self) -> None:
         """Returns when every job is over. A save that failed on any rank raises on all of them, once."""
-        if self._last is not None:
-            self._last.result()
+        self.settle()
         error, self._error, self._newest = self._error, None, None
         if error is not None:
             raise error

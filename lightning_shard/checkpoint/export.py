@@ -295,8 +295,9 @@ def _companions(config: Path, outlines: dict[str, Tensor], folder: Location) -> 
         for other in (sorted(config.iterdir()) if config.is_dir() else ())
         if other.suffix in _COMPANION_SUFFIXES and other.is_file() and not other.name.endswith(".index.json")
     }
-    unchanged = settings == json.loads(file.read_bytes())
-    texts["config.json"] = file.read_bytes() if unchanged else json.dumps(settings, indent=2).encode() + b"\n"
+    given = file.read_bytes()
+    keep = given.isascii() and settings == json.loads(given)  # transformers would choke on a byte-order mark.
+    texts["config.json"] = given if keep else json.dumps(settings, indent=2).encode() + b"\n"
     return {
         name: text for name, text in texts.items() if not (folder / name).exists() or (folder / name).read() != text
     }

@@ -183,7 +183,7 @@ def replacing(target: Location) -> Iterator[IO[bytes]]:
 def put_in_place(partial: Location, target: Location) -> None:
     """Renames a finished file or folder. No rename swaps one kind for the other, so then the old one steps aside."""
     occupied = target.is_link or target.exists()
-    if occupied and (partial.is_folder() or (target.is_folder() and not target.is_link)):
+    if occupied and any(end.is_folder() and not end.is_link for end in (partial, target)):
         previous = target.parent / f"{target.name}.previous-{new_token()}"
         target.rename(previous)
         partial.rename(target)
@@ -191,6 +191,13 @@ def put_in_place(partial: Location, target: Location) -> None:
     else:
         partial.rename(target)
     target.parent.flush_folder()
+
+
+def link(name: Location, target: Location) -> None:
+    """Makes `name` a relative link to `target`, in place of whatever it was."""
+    partial = partial_beside(name)
+    os.symlink(os.path.relpath(target.path, name.parent.path), partial.path)
+    put_in_place(partial, name)
 
 
 @contextlib.contextmanager

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.files import PathLike
+from lightning_shard.checkpoint.matching import saved_tensors, shape_faults
 from lightning_shard.checkpoint.safetensors_files import open_weights
 from lightning_shard.engine.deferred import set_source
 
@@ -32,7 +32,7 @@ def load_pretrained(module: nn.Module, folder: PathLike, *, strict: bool = True)
     """
     stored = open_weights(Path(folder).expanduser())
     prefix = getattr(module, "base_model_prefix", "")
-    tensors = dict(_saved_tensors(module))
+    tensors = saved_tensors(module)
     matches = {name: next((key for key in _spellings(name, prefix) if key in stored), None) for name in tensors}
     # A file holds a tied weight under any one of its names.
     keys: dict[int, str] = {}
@@ -52,12 +52,7 @@ def load_pretrained(module: nn.Module, folder: PathLike, *, strict: bool = True)
                 "them once with save_pretrained(folder, save_original_format=False)."
             )
         raise CheckpointError(f"The weights in {folder} lack {some(missing)} of {type(module).__name__}. {remedy}")
-    misfits = [
-        f"{name} is {list(source.shape)} there and {list(tensors[name].shape)} in the model"
-        for name, source in sources.items()
-        if source.shape != tensors[name].shape
-    ]
-    if misfits:
+    if misfits := shape_faults(tensors, sources):
         raise CheckpointError(f"The weights in {folder} do not fit {type(module).__name__}: {some(misfits, 3)}.")
     if unused:
         warnings.warn(f"{type(module).__name__} has no place for {some(unused)} in {folder}.", stacklevel=2)
@@ -69,15 +64,6 @@ def load_pretrained(module: nn.Module, folder: PathLike, *, strict: bool = True)
     if real:
         module.load_state_dict(real, strict=False)
     return missing
-
-
-def _saved_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of the state dict. `state_dict()` itself would gather those of a sharded module."""
-    yield from module.named_parameters(remove_duplicate=False)
-    for path, owner in module.named_modules(remove_duplicate=False):
-        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
-            if name not in owner._non_persistent_buffers_set:
-                yield f"{path}.{name}" if path else name, buffer
 
 
 def _spellings(name: str, prefix: str) -> list[str]:

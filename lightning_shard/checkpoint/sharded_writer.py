@@ -48,16 +48,13 @@ class Part:
 
     def _lift(self, path: KeyPath, value: Any) -> Any:
         is_sharded = isinstance(value, ShardedValue)
-        if not is_sharded and not (_is_plain(value) and path[0] in TENSOR_SECTIONS):
+        if not is_sharded and not (is_plain(value) and path[0] in TENSOR_SECTIONS):
             return value
         name, keys = dotted(path), [str(key) for key in path]
         while name in self.nesting or name == index.OUTLINE:  # {"a.b": x, "a": {"b": y}}
             name, keys[-1] = name + "'", keys[-1] + "'"
         self.nesting[name] = (keys[0], path[1], *keys[2:]) if _in_optimizer_list(path) else tuple(keys)
-        if is_sharded:
-            self.values[name] = value
-        elif self.rank == 0:
-            self.values[name] = ShardedValue(value.shape, value.dtype, [((0,) * value.ndim, value.detach())])
+        self.values[name] = value if is_sharded else held_by_rank_zero(value, self.rank)
         return MARK, name, is_sharded
 
     def snapshot(self, earlier: Part | None = None) -> None:
@@ -73,12 +70,16 @@ class Part:
             self.values[name] = ShardedValue(value.shape, value.dtype, boxes)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     return (
         type(value) is Tensor
         and value.layout == torch.strided
         and not (value.is_quantized or value.is_meta or value.is_nested)
     )
+
+
+def held_by_rank_zero(tensor: Tensor, rank: int) -> ShardedValue:
+    return ShardedValue(tensor.shape, tensor.dtype, [] if rank else [((0,) * tensor.ndim, tensor.detach())])
 
 
 def _in_optimizer_list(path: KeyPath) -> bool:

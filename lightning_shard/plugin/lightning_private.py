@@ -12,6 +12,8 @@ import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,6 +31,8 @@ SEAMS = {
     "SIGTERM handler": ("_signal_connector", "_sigterm_notifier_fn"),
     "requeue handler": ("_signal_connector", "_slurm_sigusr_handler_fn"),
 }
+# The method by which ModelCheckpoint points last.ckpt at a checkpoint.
+LINK_LAST = "_link_checkpoint"
 
 
 def seam(trainer: Trainer, name: str) -> tuple[Any, str]:
@@ -68,6 +72,16 @@ def is_placeholder(optimizer: Any) -> bool:
 
 def is_tuner_exit(error: BaseException) -> bool:
     return isinstance(error, _TunerExitException)
+
+
+def trainer_of(module: LightningModule | None) -> Trainer | None:
+    return None if module is None else module._trainer
+
+
+def offer_base_io(io: CheckpointIO, base: CheckpointIO) -> None:
+    """A wrapper such as `AsyncCheckpointIO` takes `base`, unless it was given one."""
+    if isinstance(io, _WrappingCheckpointIO):
+        io.checkpoint_io = base
 
 
 def set_device(module: LightningModule, device: torch.device) -> None:

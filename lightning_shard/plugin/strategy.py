@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import CheckpointIO, Precision
@@ -89,7 +89,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | None = timedelta(minutes=30),
         accelerator: Accelerator | None = None,
-        parallel_devices: list[torch.device] | None = None,
+        parallel_devices: Sequence[str | torch.device] | None = None,  # YAML can only give names
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
@@ -129,7 +129,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
         self._buffers_due = False
         super().__init__(
             accelerator=accelerator,
-            parallel_devices=parallel_devices,
+            parallel_devices=None if parallel_devices is None else list(map(torch.device, parallel_devices)),
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
@@ -194,6 +194,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.control is not None
         self.accelerator.setup(trainer)
+        restorer = self._close_restorer()
         module, precision = self._module, self.precision_plugin
         self._precision_plugin = precision
         mesh = Mesh(self.control, self._ranks, self.root_device)
@@ -216,6 +217,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
         self._buffers_due = fitting
         self._hooks = RunHooks(trainer, self.engine, self._undo)
         rank_zero_info(report.describe(self.engine))
+        self._set_up_checkpointing(trainer, restorer, self._undo)
 
     @override
     def model_to_device(self) -> None:
@@ -276,6 +278,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
     @override
     def teardown(self) -> None:
         module, running = self.lightning_module, self._hooks is not None
+        self._close_restorer()
         self._undo.close()
         self._hooks = None
         if module is not None and self.tensor_parallel_size == 1:
@@ -289,11 +292,6 @@ class GroupShardedStrategy(CheckpointingStrategy):
             for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
                 if part is not None:
                     part.teardown()
-
-    @property
-    def _module(self) -> LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
 
     def _resolved_shard_size(self) -> int | None:
         if not isinstance(self.shard_size, str):

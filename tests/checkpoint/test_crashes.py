@@ -84,7 +84,7 @@ def _save_on_a_full_disk(path, background):
         if background:
             writer = BackgroundWriter(rank, exchange)
             writer.save(cut_sample(2, rank, 2), path + "-next", alone)
-            writer.then(Location.of(path).remove)
+            writer.then(path, Location.of(path).remove)
             writer.close()
         else:
             save_sharded(cut_sample(2, rank, 2), path, rank, exchange)
@@ -138,7 +138,7 @@ def held_back_writer():
     """A background writer whose thread does nothing until the block ends."""
     go = threading.Event()
     writer = BackgroundWriter(0, alone)
-    writer.then(go.wait)
+    writer.then("", go.wait)
     try:
         with mock.patch.object(writer, "_step", 1):
             yield writer

@@ -1,0 +1,103 @@
+"""Finds out whether weights fit a module before any of them is loaded: torch copies what fits, and only then raises."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_shard.checkpoint.errors import CheckpointError, some
+from lightning_shard.engine.values import StoredValue
+
+_STAND_IN = "_lightning_shard_stand_in"
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and persistent buffers by key. `state_dict()` would gather those of a sharded module."""
+    tensors: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    for path, owner in module.named_modules(remove_duplicate=False):
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+            if name not in owner._non_persistent_buffers_set:
+                tensors[f"{path}.{name}" if path else name] = buffer
+    return tensors
+
+
+def shape_faults(tensors: Mapping[str, Tensor], weights: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} is {list(value.shape)} there and {list(tensors[key].shape)} in the model"
+        for key, value in weights.items()
+        if key in tensors and isinstance(value, Tensor) and not is_lazy(tensors[key]) and not is_lazy(value)
+        if value.shape != tensors[key].shape
+    ]
+
+
+def check_fit(module: nn.Module, weights: Mapping[str, Any], strict: bool, label: object) -> None:
+    """Raises if `module.load_state_dict(weights, strict)` would."""
+    tensors = saved_tensors(module)
+    extra_states = [
+        f"{path}._extra_state" if path else "_extra_state"
+        for path, owner in module.named_modules(remove_duplicate=False)
+        if type(owner).set_extra_state is not nn.Module.set_extra_state
+    ]
+    expected = dict.fromkeys([*tensors, *extra_states])
+    faults = [some(shapes, 3)] if (shapes := shape_faults(tensors, weights)) else []
+    if strict and (missing := [key for key in expected if key not in weights]):
+        faults.append(f"it lacks {some(missing)}")
+    if strict and (unexpected := [str(key) for key in weights if key not in expected]):
+        faults.append(f"the model has no place for {some(unexpected)}")
+    # Hooks and overrides may rename, resize or excuse entries, so only the module can give the verdict.
+    if faults and _is_refused(module, weights, strict):
+        remedy = "" if shapes else " To load only the keys that match, set strict_loading = False on the module."
+        raise CheckpointError(
+            f"{label} does not fit {type(module).__name__}: {'; '.join(faults)}. No weight was changed.{remedy}"
+        )
+
+
+def _is_refused(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> bool:
+    """A rehearsal, on tensors without memory."""
+    outlines: Any = copy.copy(weights)
+    for key, value in weights.items():
+        if isinstance(value, StoredValue):
+            outlines[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+    with _on_stand_ins(module), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            module.load_state_dict(outlines, strict=strict)
+        except Exception as error:  # Any other may come from a hook that needs real values.
+            return str(error).startswith("Error(s) in loading state_dict") and "While copying" not in str(error)
+    return False
+
+
+@contextlib.contextmanager
+def _on_stand_ins(module: nn.Module) -> Iterator[None]:
+    tables: list[Any] = [table for owner in module.modules() for table in (owner._parameters, owner._buffers)]
+    originals = [dict(table.items()) for table in tables]
+    try:
+        for table, original in zip(tables, originals, strict=True):
+            for name, tensor in original.items():
+                if tensor is not None:
+                    table[name] = _stand_in(tensor)
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            for name, tensor in original.items():
+                table[name] = tensor
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    return _STAND_IN in vars(tensor)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    if is_lazy(tensor):
+        return type(tensor)(device="meta", dtype=tensor.dtype)  # type: ignore[call-overload]
+    outline = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    outline = nn.Parameter(outline, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else outline
+    vars(outline)[_STAND_IN] = True
+    return outline

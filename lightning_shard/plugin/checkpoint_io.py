@@ -1,0 +1,93 @@
+"""The strategy's default `CheckpointIO`, and what saving in the background asks of `ModelCheckpoint`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from typing_extensions import override
+
+from lightning_shard.checkpoint.background import BackgroundWriter
+from lightning_shard.checkpoint.files import Location, PathLike, link
+from lightning_shard.checkpoint.full import save_full
+from lightning_shard.checkpoint.loading import load_checkpoint
+from lightning_shard.engine.control import Control
+from lightning_shard.engine.network import RankFailure, close_connections
+from lightning_shard.plugin import lightning_private
+
+
+class StreamingCheckpointIO(TorchCheckpointIO):
+    """Unlike Lightning's, it holds no second copy of the file in memory, and hides no error."""
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        refuse_storage_options(storage_options)
+        save_full(checkpoint, path)
+
+    @override
+    def load_checkpoint(
+        self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if map_location is not None:
+            return super().load_checkpoint(os.fspath(path), map_location, weights_only)
+        return load_checkpoint(path, weights_only)
+
+    @override
+    def remove_checkpoint(self, path: PathLike) -> None:
+        Location.of(path).remove()
+
+
+def refuse_storage_options(storage_options: Any) -> None:
+    if storage_options is not None:
+        raise TypeError("storage_options has a meaning only for a CheckpointIO of your own, in the full format.")
+
+
+def start_background_writer(
+    trainer: Trainer, control: Control, timeout: timedelta | None, undo: contextlib.ExitStack
+) -> BackgroundWriter:
+    """Collective. Closing `undo` waits for the saves, and raises their error unless the run has one of its own."""
+    # The thread's messages must not mix with those of training.
+    group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def exchange(value: Any) -> list[Any]:
+        values = [None] * dist.get_world_size()
+        try:
+            dist.all_gather_object(values, value, group)
+        except RuntimeError as error:
+            close_connections(group)
+            raise RankFailure(f"Another rank ended while a checkpoint was being written: {error}") from error
+        return values
+
+    writer = BackgroundWriter(dist.get_rank(), exchange)
+
+    def finish() -> None:
+        try:
+            with contextlib.suppress(Exception) if trainer.interrupted else contextlib.nullcontext():
+                writer.close()
+            if not trainer.interrupted:
+                control.meet("the end of the saves in the background")
+        finally:
+            dist.destroy_process_group(group)
+
+    def exists(original: Callable[..., bool], filepath: PathLike, *args: Any, **kwargs: Any) -> bool:
+        writer.settle(filepath)  # or the name of a checkpoint under way would be given out again
+        return original(filepath, *args, **kwargs)
+
+    def link_when_written(original: Any, trainer: Trainer, filepath: str, linkpath: str) -> None:
+        if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+            writer.then(linkpath, partial(link, Location.of(linkpath), Location.of(filepath)))
+
+    undo.callback(finish)
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint):
+            undo.enter_context(lightning_private.wrapped(callback, "file_exists", exists))
+            undo.enter_context(lightning_private.wrapped(callback, lightning_private.LINK_LAST, link_when_written))
+    return writer
