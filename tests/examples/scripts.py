@@ -1,0 +1,38 @@
+"""Runs an example's `main` on forked ranks, as if a launcher had started the script with these arguments."""
+
+import contextlib
+import csv
+import importlib
+import io
+import os
+import re
+import sys
+
+from tests import ranks
+
+
+def _run_in_turn(script, folder, command_lines):
+    os.chdir(folder)
+    printed = []
+    for arguments in command_lines:
+        sys.argv = [f"{script}.py", *map(str, arguments)]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            importlib.import_module(script).main()
+        printed.append(output.getvalue())
+    return printed
+
+
+def run_example(script, folder, *command_lines, world=2, limit=120):
+    """What rank 0 printed for each command line. They share one set of ranks, which saves importing again."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    return ranks.run(world, _run_in_turn, script, folder, command_lines, backend=None, env=hidden, limit=limit)[0]
+
+
+def perplexities(printed):
+    """Before and after training."""
+    return tuple(map(float, re.search(r"perplexity: (\S+) before, (\S+) after", printed).groups()))
+
+
+def logged_losses(run_folder):
+    with open(run_folder / "metrics.csv", newline="") as file:
+        return [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]]
