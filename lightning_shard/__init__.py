@@ -5,6 +5,7 @@ from lightning_shard.engine.module_state import full_state_dict, gathered
 from lightning_shard.engine.plain_loop import shard_optimizer
 from lightning_shard.kernels.linear_grad import fused_linear_param_grad_add
 from lightning_shard.optim.lamb import DistributedFusedLamb
+from lightning_shard.planner import plan
 from lightning_shard.plugin import registry
 from lightning_shard.plugin.precision import GroupShardedPrecision
 from lightning_shard.plugin.strategy import GroupShardedStrategy
@@ -18,6 +19,7 @@ __all__ = [
     "fused_linear_param_grad_add",
     "gathered",
     "load_pretrained",
+    "plan",
     "shard_optimizer",
 ]
 
