@@ -105,9 +105,9 @@ def _is_shardable(name: str, param: Tensor) -> bool:
 
 def _refuse_shared_memory(members: list[Member]) -> None:
     spans = sorted(
-        (str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, member.name)
+        (_address_space(param), param.data_ptr(), param.data_ptr() + param.nbytes, member.name)
         for member in members
-        if not isinstance(param := member.param, DTensor) and not param.is_meta and member.numel
+        if not isinstance(param := member.param, DTensor) and member.numel
         if param.stride() == member.strides
     )
     for (device, _, end, name), (next_device, start, _, next_name) in pairwise(spans):
@@ -116,6 +116,11 @@ def _refuse_shared_memory(members: list[Member]) -> None:
                 f"{name} and {next_name} are two parameters on the same memory, which sharding would part. "
                 "Tie them as one parameter (`b.weight = a.weight`), or clone one."
             )
+
+
+def _address_space(param: Tensor) -> str:
+    """On the meta device, every storage begins at address 0."""
+    return f"storage {id(param.untyped_storage())}" if param.is_meta else str(param.device)
 
 
 def _fixed_dtypes(root: nn.Module, precision: PrecisionSettings) -> dict[Tensor, torch.dtype]:
