@@ -29,8 +29,8 @@ _ZERO_ON_CPU = {
 }
 
 
-def _adamw(model: nn.Module) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
+def _adamw(model: nn.Module, rank: Rank) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), **{**ADAMW, "lr": rank.job.model.lr}, fused=True)
 
 
 def floor(model: nn.Module, rank: Rank) -> None:
@@ -49,7 +49,7 @@ def ddp(model: nn.Module, rank: Rank, *, set_to_none: bool | None = None, **opti
     set_to_none = rank.accumulate == 1 if set_to_none is None else set_to_none
     options = {"gradient_as_bucket_view": True, "broadcast_buffers": False, **options}
     model = DistributedDataParallel(model.to(rank.device), **options)
-    optimizer = _adamw(model)
+    optimizer = _adamw(model, rank)
     for step in rank.steps():
         for tokens, last in step:
             with nullcontext() if last else model.no_sync():
@@ -71,7 +71,7 @@ def fsdp2(model: nn.Module, rank: Rank, *, reshard: bool, no_sync: bool = False,
         fully_shard(list(blocks[start : start + blocks_per_unit]), reshard_after_forward=reshard, **options)
     # Backward starts with the root's weights, so freeing them after forward would save nothing.
     fully_shard(model, reshard_after_forward=False, **options)
-    optimizer = _adamw(model)
+    optimizer = _adamw(model, rank)
     for step in rank.steps():
         for tokens, last in step:
             model.set_reshard_after_backward(reshard or last)
@@ -100,7 +100,7 @@ def zero(model: nn.Module, rank: Rank, *, stage: int, **options: Any) -> None:
         "communication_data_type": "fp32",
         "zero_optimization": {"stage": stage, "overlap_comm": True, **sizes, **options},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=_adamw(model), config=config)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=_adamw(model, rank), config=config)
     for step in rank.steps():
         for tokens, _ in step:
             engine.backward(rank.record(engine(tokens)))
@@ -109,7 +109,7 @@ def zero(model: nn.Module, rank: Rank, *, stage: int, **options: Any) -> None:
 
 def sharded(model: nn.Module, rank: Rank, **options: Any) -> None:
     model.to(rank.device)
-    optimizer = lightning_shard.shard_optimizer(model, _adamw(model), dtype="bf16", **options)
+    optimizer = lightning_shard.shard_optimizer(model, _adamw(model, rank), dtype="bf16", **options)
     for step in rank.steps():
         for tokens, last in step:
             with nullcontext() if last else optimizer.no_sync():
@@ -130,7 +130,7 @@ class _Module(LightningModule):
         return self.rank.record(self.model(tokens))
 
     def configure_optimizers(self) -> torch.optim.AdamW:
-        return _adamw(self)
+        return _adamw(self, self.rank)
 
     def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
         # With "bf16-mixed", Lightning refuses `gradient_clip_val` for a fused optimizer.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workload import TINY, W, token_batch
+from benchmarks.workload import ADAMW, TINY, W, token_batch
 
 PRESETS = {"W": W, "tiny": TINY}
 ALIASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M"}
@@ -26,6 +26,11 @@ class Model:
     length: int
     folder: str | None = None
 
+    @property
+    def lr(self) -> float:
+        # At the workload's rate a pretrained model is unstable, and rounding alone drives losses apart in four steps.
+        return ADAMW["lr"] if self.folder is None else 5e-5
+
     def build(self) -> nn.Module:
         if self.folder is None:
             return replace(PRESETS[self.name], length=self.length).build()
@@ -38,8 +43,10 @@ class Model:
 class Pretrained(nn.Module):
     def __init__(self, folder: str) -> None:
         from transformers import AutoModelForCausalLM
+        from transformers.utils import logging
 
         super().__init__()
+        logging.disable_progress_bar()  # Its lock would outlive a rank that is killed.
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
 
     def forward(self, tokens: Tensor) -> Tensor:

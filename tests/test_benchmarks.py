@@ -1,0 +1,128 @@
+"""The comparison harness runs, and its verdicts follow from what it measured. Nothing here asserts a time."""
+
+import json
+import math
+import subprocess
+import sys
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.compare.breakdown import PARTS
+from benchmarks.compare.contenders import CONTENDERS, pairings, parse_contender
+from benchmarks.compare.heats import Run, plan_heats
+from benchmarks.compare.matmul import multiply_bf16_in_fp32
+from benchmarks.compare.results import Series, Target, judge
+from benchmarks.workload import TINY, W
+from tests import ranks
+
+TARGET = Target("stage2", 1, ("ddp", "zero2"), speed=1.2, memory=0.85)
+
+
+def compare(folder, *arguments):
+    command = [sys.executable, "-m", "benchmarks.compare", "--model=tiny", "--device=cpu", f"--out={folder}"]
+    return subprocess.run([*command, *arguments], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+
+def series_of(**runs):
+    return Series(1, [CONTENDERS[name] for name in runs], heats=[runs], live=dict(runs))
+
+
+def run_of(seconds=(1.0,), peak=100, loss=5.0):
+    return Run(setup_peak=1, training_peak=peak, seconds=list(seconds), losses=[[6.0, 6.0], [5.0, loss]])
+
+
+def test_workload():
+    with torch.device("meta"):
+        assert round(sum(parameter.numel() for parameter in W.build().parameters()) / 1e6, 1) == 48.9
+    assert torch.equal(TINY.batch(0, 0), TINY.batch(0, 0))
+    assert len({tuple(TINY.batch(rank, index).flatten().tolist()) for rank in (0, 1) for index in (0, 1)}) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+def test_a_tiny_comparison(tmp_path):
+    names = ["floor", "ddp", "fsdp2-reshard", "zero2", "stage2", "stage3", "trainer"]
+    process = compare(tmp_path, "--accumulate=2", "--rounds=2", "--no-live", "--profile", "--contenders", *names)
+    assert process.returncode == 0, process.stderr
+    if not find_spec("deepspeed"):
+        assert "ZeRO-2 is left out" in process.stdout
+        names.remove("zero2")
+
+    (series,) = json.loads((tmp_path / "compare-tiny.json").read_text())["series"]
+    (runs,) = series["heats"]
+    assert list(runs) == names
+    expected = torch.tensor(runs["ddp"]["losses"])
+    for name in names[1:]:
+        torch.testing.assert_close(torch.tensor(runs[name]["losses"]), expected, rtol=2**-9, atol=0)
+    assert not torch.allclose(torch.tensor(runs["floor"]["losses"]), expected, rtol=2**-9, atol=0)
+    assert all(runs["stage2"]["breakdown"]["parts"][part] > 0 for part in PARTS)
+    assert (tmp_path / "compare-tiny.png").read_bytes().startswith(b"\x89PNG")
+
+
+def bf16_products():
+    torch.manual_seed(0)
+    # Small integers make every sum exact in fp32, so there is one right answer. The sizes leave partial tiles.
+    x, weight, bias = (torch.randint(-4, 5, shape).bfloat16() for shape in ((770, 780), (800, 780), (800,)))
+    multiply_bf16_in_fp32()
+    exact = x.double() @ weight.double().T
+    assert torch.equal(x @ weight.T, exact.bfloat16())
+    assert torch.equal(weight @ x.T.contiguous(), exact.T.bfloat16())
+    assert torch.equal(torch.nn.functional.linear(x, weight, bias), (exact + bias).bfloat16())
+    assert torch.equal(torch.addmm(bias, x, weight.T, beta=2, alpha=3), (3 * exact + 2 * bias).bfloat16())
+    assert torch.equal(exact, torch.einsum("ik,jk->ij", x.double(), weight.double()))
+
+
+def test_the_shared_product_rounds_once():
+    ranks.run(1, bf16_products, backend=None)
+
+
+def test_speed_is_the_median_of_ratios_within_rounds():
+    series = series_of(ddp=run_of([2, 3, 40]), stage2=run_of([1, 10, 20]))
+    assert series.time_ratio("ddp", "stage2").median == 2
+
+
+@pytest.mark.parametrize(
+    ("ours", "outcome"),
+    [
+        (run_of([1.0], peak=80), "met"),
+        (run_of([1.1], peak=80), "missed: speed"),
+        (run_of([1.0], peak=90), "missed: memory"),
+        (run_of([1.0], peak=100), "missed: memory, live bytes"),
+        (run_of([1.0], peak=80, loss=5.1), "missed: losses"),
+        (run_of([1.0], peak=80, loss=math.nan), "missed: losses"),
+    ],
+)
+def test_a_target_is_held_against_the_best_peer_in_each_respect(ours, outcome):
+    series = series_of(ddp=run_of([1.25], peak=200), zero2=run_of([2.0], peak=100), stage2=ours)
+    assert judge(TARGET, series).outcome == outcome
+
+
+def test_a_target_is_not_met_without_all_its_peers():
+    series = series_of(ddp=run_of([2.0], peak=200), stage2=run_of())
+    assert judge(TARGET, series).outcome == "open: ZeRO-2 not measured"
+
+
+@pytest.mark.parametrize("room", [3, 5, 9, 20])
+def test_compared_pairs_share_a_heat_that_fits(room):
+    contenders = [*CONTENDERS.values(), parse_contender("stage2:overlap=False")]
+    heats = plan_heats(contenders, lambda heat: len(heat) <= room)
+    assert all(len(heat) <= room and CONTENDERS["floor"] in heat for heat in heats)
+    assert all(contender in chain(*heats) for contender in contenders)
+    assert all(any(one in heat and other in heat for heat in heats) for one, other in pairings(contenders))
+
+
+def test_too_little_memory_is_refused():
+    with pytest.raises(ValueError, match="not enough free memory for floor and ddp and stage2"):
+        plan_heats(list(CONTENDERS.values()), lambda heat: len(heat) <= 2)
+
+
+def test_variants():
+    settings = parse_contender("stage2:bucket_size=1024,reduce_dtype=bf16").settings
+    assert settings == {"stage": 2, "bucket_size": 1024, "reduce_dtype": "bf16"}
+    with pytest.raises(ValueError, match="Choose from floor, ddp"):
+        parse_contender("stage4")
+    with pytest.raises(ValueError, match="key=value"):
+        parse_contender("stage2:overlap")
