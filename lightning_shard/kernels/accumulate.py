@@ -35,7 +35,7 @@ def _laid_out_alike(target: Tensor, source: Tensor) -> bool:
 def _with_torch(target: Tensor, source: Tensor, overwrite: bool) -> None:
     if overwrite:
         target.copy_(source)
-    elif target.dtype == source.dtype or not target.is_cpu or target.numel() <= HOST_SLICE // 16:
+    elif target.dtype == source.dtype or not target.is_cpu or target.numel() <= HOST_SLICE // 32:
         target.add_(source)
     else:
         # On CPU a mixed add first casts its whole operand into fresh pages.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # Measured: a slice of each operand stays in the last-level cache, and the cost of a call no longer shows.
-HOST_SLICE = 1 << 18
+HOST_SLICE = 1 << 19
 DEVICE_SLICE = 1 << 24
 
 _thread = threading.local()

@@ -196,8 +196,8 @@ class DistributedFusedLamb(Optimizer):
             operands = Operands(
                 [pieces[index].master for index in indices],
                 [pieces[index].grad for index in indices],
-                [states[index]["exp_avg"].view(-1) for index in indices],
-                [states[index]["exp_avg_sq"].view(-1) for index in indices],
+                [_flat(states[index]["exp_avg"]) for index in indices],
+                [_flat(states[index]["exp_avg_sq"]) for index in indices],
                 None if first.weight is None else [w for index in indices if (w := pieces[index].weight) is not None],
                 [self._settings(pieces[index], steps[index]) for index in indices],
             )
@@ -250,6 +250,10 @@ def _check_settings(group: dict[str, Any]) -> None:
         )
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"betas must be two numbers from 0 up to, but not including, 1, but are {group['betas']!r}.")
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 1 else tensor.view(-1)
 
 
 def _step_count(value: float) -> Tensor:

@@ -51,6 +51,8 @@ def test_warm_up_checks_once_and_leaves_the_random_state_alone(unchecked):
 @pytest.mark.parametrize("name", TRITON_KERNELS)
 def test_the_self_check_notices_a_kernel_that_does_nothing(unchecked, monkeypatch, name):
     idle = type("Idle", (), {"__getitem__": lambda self, grid: lambda *args, **kwargs: None})()
+    # Recycled memory might hold the right answer from an earlier check.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     module = sys.modules[KERNELS[name].cuda_path.__module__]
     for attribute in [attribute for attribute in vars(module) if attribute.endswith("_kernel")]:
         monkeypatch.setattr(module, attribute, idle)

@@ -1,0 +1,1 @@
+"""The parts of benchmarks/gpu_check.py. Each measuring part is a generator of rows for the report."""
