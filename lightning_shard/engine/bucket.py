@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -49,7 +49,8 @@ class Bucket:
         self.weight_shard: Tensor | None = None
         self.master: Tensor | None = None
         for member, slot in zip(members, layout.slots, strict=True):
-            member.bucket, member.slot, member.piece = self, slot, layout.piece(slot, mesh.shard)
+            member.bucket, member.slot = self, slot
+            member.piece = layout.piece(replace(slot, numel=member.numel), mesh.shard)
 
     @torch.no_grad()
     def fill(self, value_of: Callable[[Member], Tensor]) -> None:
@@ -130,7 +131,8 @@ class Bucket:
         if elsewhere or shard.dtype != self.kind.master_dtype:
             shard = shard.to(self.kind.master_dtype, copy=True)
         for member, memory in elsewhere:
-            _absorb(member.piece_of(shard), member.piece_of_local(memory).to(shard.device))
+            piece = member.piece_of_local(memory).to(shard.device)
+            _absorb(member.piece_of(shard), piece, None if member.opened else self.kind.dtype)
         return shard
 
     @torch.no_grad()
@@ -158,10 +160,10 @@ class Bucket:
         if self.weight_shard is not None:
             member.piece_of(self.weight_shard).copy_(piece)
         if self.master is not None:
-            if exact or piece.dtype != self.kind.dtype:
+            if exact:
                 member.piece_of(self.master).copy_(piece)
             else:
-                _absorb(member.piece_of(self.master), piece.to(self.master.device))
+                _absorb(member.piece_of(self.master), piece.to(self.master.device), self.kind.dtype)
 
     def _loses_bits(self, values: Tensor) -> bool:
         return not torch.equal(values.to(self.kind.dtype).to(values.dtype), values)
@@ -172,8 +174,11 @@ def _memory_elsewhere(member: Member) -> Tensor | None:
     return member.local_part(member.param) if from_gathered else member.moved
 
 
-def _absorb(master: Tensor, weight: Tensor) -> None:
-    if weight.itemsize < master.itemsize == 4:
+def _absorb(master: Tensor, weight: Tensor, rounded_to: torch.dtype | None = None) -> None:
+    """`rounded_to` is the dtype of the model's copy, from which `weight` may have been cast, as by `module.float()`."""
+    if rounded_to not in (None, weight.dtype):
+        master.copy_(torch.where(weight == master.to(rounded_to), master, weight))
+    elif weight.itemsize < master.itemsize == 4:
         absorb_edits(master, weight)
     else:
         master.copy_(weight)

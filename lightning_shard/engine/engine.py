@@ -17,6 +17,7 @@ from lightning_shard.engine.backward import Backward
 from lightning_shard.engine.bucket import Bucket, Context
 from lightning_shard.engine.casting import install_casts
 from lightning_shard.engine.control import Request
+from lightning_shard.engine.copies import hidden_from_copies, warn_of_rounding
 from lightning_shard.engine.deferred import Materializer
 from lightning_shard.engine.frozen import FrozenWatch
 from lightning_shard.engine.fused_linear import fuse_linear_layers
@@ -101,7 +102,8 @@ class Engine:
             member.param.grad = None
         self._lay_out(self.members, specs, given_value)
         materializer.close()
-        self._hook_into_modules(found, recomputed)
+        with hidden_from_copies(root, self._undo):
+            self._hook_into_modules(found, recomputed)
         for sharding in self.shardings:
             sharding.install(self)
 
@@ -335,6 +337,7 @@ class Engine:
         for module in self.root.modules():
             if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
                 self._undo.callback(module.register_load_state_dict_pre_hook(load_exactly).remove)
+                self._undo.callback(module.register_state_dict_pre_hook(warn_of_rounding).remove)
         for handle in install_casts(self.root, self.settings.precision, self.mesh.device):
             self._undo.callback(handle.remove)
         for module in fuse_linear_layers(self.root) if self.settings.fuse_grad_accumulation else ():

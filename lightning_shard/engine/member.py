@@ -44,7 +44,7 @@ class Member(Transient):
         twin = torch.empty_like(torch_private.local_tensor(param), device="meta")
         self.global_shape, self.shape, self.strides = tuple(param.shape), tuple(twin.shape), twin.stride()
         self.numel = twin.numel()
-        self.corner = _corner_of(param)
+        self.corner, self.slot_size = _corner_and_largest_part(param)
         self.tensor_parallel = isinstance(param, DTensor) and any(p.is_shard() for p in param.placements)
         self.resting_class = self.given_class  # while it has memory
         self.unit: int | None = None
@@ -57,10 +57,12 @@ class Member(Transient):
 
     def attach(self, engine: Engine) -> None:
         self.engine = engine
-        vars(self.param).update({_ATTRIBUTE: self, "__deepcopy__": _DeepCopy(self)})
+        vars(self.param).update({_ATTRIBUTE: self, "__deepcopy__": _DeepCopy(self), "__reduce_ex__": _Pickle(self)})
 
     def detach(self) -> None:
-        del self.engine, vars(self.param)[_ATTRIBUTE], vars(self.param)["__deepcopy__"]
+        del self.engine
+        for name in (_ATTRIBUTE, "__deepcopy__", "__reduce_ex__"):
+            del vars(self.param)[name]
         self.gradient = self._moved = None
 
     def view(self, flat: Tensor) -> Tensor:
@@ -182,9 +184,23 @@ class _DeepCopy(Transient):
         return (cls if issubclass(cls, nn.Parameter) else nn.Parameter)(values, param.requires_grad)
 
 
-def _corner_of(param: Tensor) -> Index:
-    corner = [0] * param.ndim
+class _Pickle(Transient):
+    """As a copy is. A model built from a pickle of half parameters would round the weights that it then loads."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+
+    def __call__(self, protocol: Any) -> Any:
+        copy, attributes = _DeepCopy(self._member)({}), vars(self._member.param)
+        vars(copy).update({name: value for name, value in attributes.items() if not isinstance(value, Transient)})
+        return copy.__reduce_ex__(protocol)
+
+
+def _corner_and_largest_part(param: Tensor) -> tuple[Index, int]:
+    """Every tensor-parallel rank makes room for the largest part, so that all have the same buckets."""
+    corner, largest = [0] * param.ndim, list(param.shape)
     if isinstance(param, DTensor) and isinstance(placement := param.placements[0], Shard):
         length, mesh = param.shape[placement.dim], param.device_mesh
-        corner[placement.dim] = min(length, -(-length // mesh.size()) * mesh.get_local_rank())
-    return tuple(corner)
+        largest[placement.dim] = -(-length // mesh.size())
+        corner[placement.dim] = min(length, largest[placement.dim] * mesh.get_local_rank())
+    return tuple(corner), math.prod(largest)

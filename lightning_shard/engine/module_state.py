@@ -106,11 +106,19 @@ def load_exactly(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_:
         engine = member.engine
         if engine.gatherer is not None and member.unit is not None:
             engine.gatherer.await_member(member)
-        if value is not param:
-            if not member.bucket.kind.trainable and not _may_be_an_average(member, value):
+        if value is not param and not _is_view_of_itself(member, value):
+            if engine.frozen_watch.watches(member) and not _may_be_an_average(member, value):
                 engine.frozen_watch.excuse(member)
             member.bucket.write(member, value)
         state_dict[prefix + name] = param  # torch then copies the parameter onto itself
+
+
+def _is_view_of_itself(member: Member, value: Tensor) -> bool:
+    """As in `load_state_dict({**state_dict(), name: new})`, which must not round the other masters."""
+    weights = member.bucket.weights
+    if weights is None or type(value) is not Tensor or member.moved is not None or value.layout != torch.strided:
+        return False
+    return value.data_ptr() == member.view(weights).data_ptr() and value.stride() == member.strides
 
 
 def _may_be_an_average(member: Member, value: Tensor) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
     from lightning_shard.engine.engine import Engine
 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+# Methods that move the weights from state which only a tensor's owner has: schedule-free, Lookahead and SWA wrappers.
+_MOVING_WEIGHTS = (
+    *("train", "eval", "sync_lookahead", "update_lookahead", "_backup_and_load_cache", "_clear_and_load_backup"),
+    *("backup_and_load_cache", "clear_and_load_backup", "update_swa", "swap_swa_sgd"),
+)
 
 
 class Sharding(Transient):
@@ -39,7 +45,12 @@ class Sharding(Transient):
                 f"The `step` of this {type(optimizer).__name__} has been replaced on the instance, which sharding "
                 "would bypass. Use register_step_pre_hook and register_step_post_hook, or a subclass."
             )
+        # Wrappers often leave out `Optimizer.__init__`.
+        for name, empty in (("state", defaultdict(dict)), *((hooks, OrderedDict()) for hooks in _STEP_HOOKS)):
+            if not hasattr(optimizer, name):
+                setattr(optimizer, name, empty)
         self.optimizer = optimizer
+        self.on_masters = False  # see `updaters.on_whole_masters`
         self.stock: type[Optimizer] = type(optimizer)
         self.whole_cut = self.stock not in EVEN_CUT
         if self.whole_cut:
@@ -122,18 +133,29 @@ def sharding_of(optimizer: Any) -> Sharding | None:
     return getattr(optimizer, "_sharding", None)
 
 
+def unshard(optimizer: Optimizer) -> Optimizer:
+    """Makes the optimizer of a run that has ended an ordinary one again, with its whole state. Collective."""
+    if (sharding := sharding_of(optimizer)) is not None:
+        state = optimizer.state_dict()
+        del vars(optimizer)["_sharding"]
+        optimizer.__class__ = sharding.stock
+        optimizer.load_state_dict(state)
+    return optimizer
+
+
 @functools.cache
 def _sharded_class(stock: type[Optimizer]) -> type[ShardedOptimizer]:
-    # Schedule-free optimizers move the weights in `train` and `eval`, from state that only the owner has.
-    switches = {
-        name: _on_masters(getattr(stock, name)) for name in ("train", "eval") if callable(getattr(stock, name, None))
-    }
-    return type(stock.__name__, (ShardedOptimizer, stock), switches)
+    moving = {name: _on_masters(method) for name in _MOVING_WEIGHTS if callable(method := getattr(stock, name, None))}
+    return type(stock.__name__, (ShardedOptimizer, stock), moving)
 
 
 def _on_masters(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(self: ShardedOptimizer, *args: Any, **kwargs: Any) -> None:
-        update.run_on_masters(self._sharding, lambda: method(self._sharding.optimizer, *args, **kwargs))
+        bound = functools.partial(method, self._sharding.optimizer, *args, **kwargs)
+        if self._sharding.on_masters:
+            bound()
+        else:
+            update.run_on_masters(self._sharding, bound)
 
     return call

@@ -18,6 +18,12 @@ __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+MODULE_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each edit in place. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def in_backward() -> bool:

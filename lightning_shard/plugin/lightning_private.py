@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
@@ -24,6 +25,8 @@ SEAMS = {
     "training epoch": ("fit_loop.epoch_loop", "run"),
     "training batch": ("fit_loop.epoch_loop", "advance"),
     "SIGTERM broadcast": ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor"),
+    "validation is due": ("fit_loop.epoch_loop", "_should_check_val_fx"),
+    "start of validation in fit": ("fit_loop.epoch_loop.val_loop", "on_run_start"),
     "end of validation in fit": ("fit_loop.epoch_loop.val_loop", "on_run_end"),
     "end of validate": ("validate_loop", "on_run_end"),
     "end of test": ("test_loop", "on_run_end"),
@@ -33,6 +36,14 @@ SEAMS = {
 }
 # The method by which ModelCheckpoint points last.ckpt at a checkpoint.
 LINK_LAST = "_link_checkpoint"
+# The method in which a torchmetrics Metric runs its collectives.
+METRIC_SYNC = "_sync_dist"
+# The methods by which callbacks compute with the model's weights.
+WEIGHT_METHODS = {
+    WeightAveraging: ("_swap_models", "_copy_average_to_current"),
+    StochasticWeightAveraging: ("update_parameters", "transfer_weights"),
+    ModelPruning: ("_run_pruning", "make_pruning_permanent", "_make_pruning_permanent_on_state_dict"),
+}
 
 
 def seam(trainer: Trainer, name: str) -> tuple[Any, str]:
@@ -43,11 +54,22 @@ def seam(trainer: Trainer, name: str) -> tuple[Any, str]:
     return owner, method
 
 
+class _Wrapped:
+    def __init__(self, owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
+        self._place, self._call = (owner, method), partial(wrapper, getattr(owner, method))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._place  # a copy of the owner, whose attributes are not yet set, has the class's method
+
+
 @contextlib.contextmanager
 def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """For a while, calls of `owner.method(...)` become `wrapper(the original, ...)`."""
     own = vars(owner).get(method)
-    setattr(owner, method, partial(wrapper, getattr(owner, method)))
+    setattr(owner, method, _Wrapped(owner, method, wrapper))
     try:
         yield
     finally:
@@ -96,7 +118,9 @@ def mark_sigterm(trainer: Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 
 
-def averaging_methods(callback: Any) -> list[tuple[Any, str]]:
-    """The methods of a weight-averaging callback that read or write the model's parameters."""
-    names = ("_swap_models", "_copy_average_to_current", "update_parameters", "transfer_weights")
-    return [(callback, name) for name in names if hasattr(callback, name)]
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    return trainer._val_check_time_interval is not None
+
+
+def weight_methods(callback: Any) -> list[tuple[Any, str]]:
+    return [(callback, name) for kind, names in WEIGHT_METHODS.items() if isinstance(callback, kind) for name in names]

@@ -12,13 +12,17 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torchmetrics import Metric
 
 from lightning_shard.engine.engine import Engine
 from lightning_shard.plugin import lightning_private
+from lightning_shard.plugin.half_copies import HalfCopyWatch
+from lightning_shard.plugin.on_masters import held_by, run_callbacks_on_masters
 
 _REQUEUE, _TERMINATE = 1, 2
 _HALF_DTYPE = re.compile(r"BFloat16|Half|bfloat16|float16")
 _MISMATCH = re.compile(r"dtype|type|Float\b")
+_OF_DDP = "'(module|no_sync|require_backward_grad_sync|register_comm_hook|join)'"
 
 
 class RunHooks:
@@ -29,6 +33,7 @@ class RunHooks:
         self._signal = 0
         self._requeue_signal = 0
         self._failure: BaseException | None = None
+        self._half_copies = HalfCopyWatch(trainer, engine)
         wrappers: dict[str, Callable[..., Any]] = {
             "run": self._run,
             "training epoch": self._training_epoch,
@@ -39,8 +44,14 @@ class RunHooks:
         }
         for name in ("end of validation in fit", "end of validate", "end of test", "end of predict"):
             wrappers[name] = partial(self._meet_first, f"the {name}")
+        if lightning_private.validates_by_the_clock(trainer):
+            wrappers["validation is due"] = self._on_any_rank
         for name, wrapper in wrappers.items():
             undo.enter_context(lightning_private.wrapped(*lightning_private.seam(trainer, name), wrapper))
+        for metric in held_by(trainer, Metric):
+            if metric.process_group is None:
+                undo.enter_context(lightning_private.wrapped(metric, lightning_private.METRIC_SYNC, self._metric_sync))
+        run_callbacks_on_masters(trainer, undo)
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.save_on_exception:
                 undo.enter_context(lightning_private.wrapped(callback, "on_exception", self._save_if_all_can))
@@ -50,6 +61,7 @@ class RunHooks:
         if error is not self._failure:
             self._failure = error
             self._hint_at_keep_fp32(error)
+            self._hint_at_missing_wrapper(error)
             if not isinstance(error, SIGTERMException):  # all ranks have agreed on that one
                 self._control.network.fail_with(error)
             self._engine.abandon()
@@ -70,10 +82,20 @@ class RunHooks:
     def _training_batch(self, original: Callable[..., Any], *args: Any) -> None:
         self._meet_and_obey(f"another training batch of epoch {self._trainer.current_epoch}", may_stop=True)
         original(*args)
+        self._half_copies.check()
 
     def _meet_first(self, place: str, original: Callable[[], Any]) -> Any:
         self._control.meet(place)
         return original()
+
+    def _on_any_rank(self, original: Callable[..., bool], *args: Any) -> bool:
+        """Each rank reads its own clock, but all must validate after the same batch."""
+        return bool(self._control.meet("the decision whether to validate", int(original(*args))))
+
+    def _metric_sync(self, original: Callable[..., None], *args: Any, process_group: Any = None) -> None:
+        if process_group is None:
+            self._control.meet("the sync of a torchmetrics metric")
+        original(*args, process_group=process_group)
 
     def _meet_and_obey(self, place: str, may_stop: bool) -> None:
         signal = self._control.meet(place, self._signal)
@@ -98,6 +120,14 @@ class RunHooks:
             original(*args, **kwargs)
         else:
             rank_zero_warn("save_on_exception saved nothing: a rank is gone, or stopped in the middle of an update.")
+
+    def _hint_at_missing_wrapper(self, error: BaseException) -> None:
+        missing = f"'{type(self._trainer.lightning_module).__name__}' object has no attribute {_OF_DDP}"
+        if isinstance(error, AttributeError) and re.fullmatch(missing, str(error)):
+            error.args = (
+                f"{error}. With GroupShardedStrategy, trainer.model is the module itself, with no DDP wrapper. Use "
+                "trainer.lightning_module for `.module`, and trainer.strategy.block_backward_sync() for `.no_sync()`.",
+            )
 
     def _hint_at_keep_fp32(self, error: BaseException) -> None:
         text = str(error)

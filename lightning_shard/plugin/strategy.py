@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
@@ -19,8 +19,9 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -29,13 +30,18 @@ from lightning_shard.engine.deferred import recording
 from lightning_shard.engine.engine import Engine, engine_of
 from lightning_shard.engine.member import member_of
 from lightning_shard.engine.mesh import Mesh, grid_from_sizes
+from lightning_shard.engine.optimizer import sharding_of, unshard
 from lightning_shard.engine.selection import Selector
 from lightning_shard.engine.settings import DTYPES, PERSIST_BELOW, DtypeName, Settings, require_choice, require_count
 from lightning_shard.plugin import lightning_private, report
-from lightning_shard.plugin.averaging import average_on_masters
 from lightning_shard.plugin.checkpointing import CheckpointingStrategy
+from lightning_shard.plugin.on_masters import run_averages_on_masters
 from lightning_shard.plugin.precision import GroupShardedPrecision, translate
 from lightning_shard.plugin.run_hooks import RunHooks
+
+_STILL_USABLE = (
+    "All ranks can still call, save and train it together; lightning_shard.full_state_dict(model) gives its weights."
+)
 
 
 class GroupShardedStrategy(CheckpointingStrategy):
@@ -144,7 +150,10 @@ class GroupShardedStrategy(CheckpointingStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         of_this_process = dict.fromkeys(("engine", "control", "device_mesh", "_hooks"))
-        return {**super().__getstate__(), **of_this_process, "_undo": contextlib.ExitStack()}
+        state = {**super().__getstate__(), **of_this_process, "_undo": contextlib.ExitStack()}
+        if any(map(sharding_of, self.optimizers)):  # a data loader's worker may be handed the Trainer
+            state.update(_optimizers=[], lr_scheduler_configs=[])
+        return state
 
     @property
     @override
@@ -200,14 +209,14 @@ class GroupShardedStrategy(CheckpointingStrategy):
         mesh = Mesh(self.control, self._ranks, self.root_device)
         settings = replace(self.settings, precision=precision.settings)
         fitting = trainer.state.fn == TrainerFn.FITTING
-        self.engine = self._engine_to_reuse(settings, mesh)
+        self.engine = self._engine_to_reuse(settings, mesh, new_layers=fitting and self._has_layers_to_sync())
         lightning_private.set_device(module, self.root_device)
         if fitting:
             if self._layer_sync and self.engine is None:
                 self.model = self._layer_sync.apply(module)
             self.setup_optimizers(trainer)
         if self.engine is None:
-            optimizers = _real(self.optimizers) if fitting else []
+            optimizers = [unshard(optimizer) for optimizer in _real(self.optimizers)] if fitting else []
             self.engine = Engine(module, optimizers, settings, mesh, precision.scaling)
         elif fitting:
             self.engine.adopt(_real(self.optimizers))
@@ -216,6 +225,8 @@ class GroupShardedStrategy(CheckpointingStrategy):
         self._steps_before = (precision.scaling.taken_steps, precision.scaling.skipped_steps)
         self._buffers_due = fitting
         self._hooks = RunHooks(trainer, self.engine, self._undo)
+        start_of_validation = lightning_private.seam(trainer, "start of validation in fit")
+        self._undo.enter_context(lightning_private.wrapped(*start_of_validation, self._start_validation))
         rank_zero_info(report.describe(self.engine))
         self._set_up_checkpointing(trainer, restorer, self._undo)
 
@@ -226,7 +237,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
 
     @override
     def on_train_start(self) -> None:
-        average_on_masters(self._module.trainer, self._module, self._undo)
+        run_averages_on_masters(self._module.trainer, self._undo)  # by now the hooks have made theirs
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -236,10 +247,6 @@ class GroupShardedStrategy(CheckpointingStrategy):
         # DDP's rule: they are due after each forward pass whose backward it synchronises by itself.
         self._buffers_due = self._module.automatic_optimization and self.engine.backward.synchronise
         return output
-
-    @override
-    def on_validation_start(self) -> None:
-        self._sync_buffers_if_due()
 
     @override
     @contextlib.contextmanager
@@ -286,6 +293,8 @@ class GroupShardedStrategy(CheckpointingStrategy):
         if running and self.engine is not None and not self._module.trainer.interrupted:
             self._warn_if_nothing_was_learnt()
             self._give_module_back(self.engine)
+        elif running:
+            rank_zero_info(f"The run has failed, so the model stays sharded. {_STILL_USABLE}")
         if module is None or not any(member_of(param) or param.is_meta for param in module.parameters()):
             super().teardown()
         else:  # all but the moves to the CPU
@@ -303,13 +312,17 @@ class GroupShardedStrategy(CheckpointingStrategy):
             )
         return self.num_processes // self.tensor_parallel_size
 
-    def _engine_to_reuse(self, settings: Settings, mesh: Mesh) -> Engine | None:
+    def _has_layers_to_sync(self) -> bool:
+        norms = [module for module in self._module.modules() if isinstance(module, _BatchNorm)]
+        return self._layer_sync is not None and not all(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
+
+    def _engine_to_reuse(self, settings: Settings, mesh: Mesh, new_layers: bool) -> Engine | None:
         """A module may still be sharded from an earlier run. If not in the way that is wanted now, it is made whole."""
         params = {id(param) for param in self._module.parameters()}
         while (engine := engine_of(self._module)) is not None:
             had = (engine.settings, engine.loss_scale, engine.mesh.control, engine.mesh.ranks, engine.mesh.device)
             same = had == (settings, self.precision_plugin.scaling, mesh.control, mesh.ranks, mesh.device)
-            if same and engine.root is self._module and engine.parameter_ids == params:
+            if same and not new_layers and engine.root is self._module and engine.parameter_ids == params:
                 engine.require_intact()
                 return engine
             engine.release(torch.device("cpu"))
@@ -325,15 +338,17 @@ class GroupShardedStrategy(CheckpointingStrategy):
             return
         engine.rest()
         why = "was built on the meta device" if engine.built_on_meta else "does not fit on the host once for each rank"
-        rank_zero_info(
-            f"The model {why}, so it stays sharded. All ranks can still call, save and train it together; "
-            "lightning_shard.full_state_dict(model) gives its whole weights."
-        )
+        rank_zero_info(f"The model {why}, so it stays sharded. {_STILL_USABLE}")
 
     def _warn_if_nothing_was_learnt(self) -> None:
         scaling, (taken, skipped) = self.precision_plugin.scaling, self._steps_before
         if scaling.taken_steps == taken and scaling.skipped_steps > skipped:
             rank_zero_warn(scaling.alarm("Every optimizer step of this run"), category=RuntimeWarning)
+
+    def _start_validation(self, original: Callable[[], None]) -> None:
+        """As under DDP, buffers are shared after the hooks, which may swap others in. A rank may have no batch."""
+        original()
+        self._sync_buffers_if_due()
 
     def _sync_buffers_if_due(self) -> None:
         if self._buffers_due and self.engine is not None:

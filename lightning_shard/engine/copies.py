@@ -1,0 +1,71 @@
+"""What the user gets who copies a sharded module: by `deepcopy`, by pickling it, or with `state_dict`."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_shard.engine import torch_private
+from lightning_shard.engine.member import member_of
+from lightning_shard.engine.transient import Transient
+
+_ATTRIBUTE = "_lightning_shard_changes"
+
+
+@dataclass
+class _Changes(Transient):
+    attributes: dict[str, Any]
+    replaced: dict[str, Any]
+    hook_ids: range
+
+
+@contextlib.contextmanager
+def hidden_from_copies(root: nn.Module, undo: contextlib.ExitStack) -> Iterator[None]:
+    """The attributes and hooks that modules are given in this context stay out of their copies and pickles.
+
+    A checkpoint holds such a pickle when a module is among the hyperparameters, and must open without this package.
+    """
+    modules = [module for module in root.modules() if "__getstate__" not in vars(module)]
+    snapshots, first_id = [dict(vars(module)) for module in modules], RemovableHandle.next_id
+    yield
+    hook_ids = range(first_id, RemovableHandle.next_id)
+    for module, before in zip(modules, snapshots, strict=True):
+        ours = {name: value for name, value in vars(module).items() if name not in before or before[name] is not value}
+        if ours or next(module.parameters(), None) is not None:
+            changes = _Changes(ours, {name: before[name] for name in ours.keys() & before.keys()}, hook_ids)
+            for name, value in {_ATTRIBUTE: changes, "__getstate__": MethodType(__getstate__, module)}.items():
+                vars(module)[name] = ours[name] = value
+                undo.callback(vars(module).pop, name, None)
+
+
+def __getstate__(module: nn.Module) -> Any:
+    state, changes = type(module).__getstate__(module), vars(module).get(_ATTRIBUTE)
+    if changes is None or not isinstance(state, dict):
+        return state
+    ours = {name for name, value in changes.attributes.items() if name in state and state[name] is value}
+    kept = {name: value for name, value in state.items() if name not in ours}
+    kept.update({name: changes.replaced[name] for name in ours & changes.replaced.keys()})
+    for name in torch_private.MODULE_HOOK_TABLES & kept.keys():
+        kept[name] = type(kept[name])((key, hook) for key, hook in kept[name].items() if key not in changes.hook_ids)
+    return kept
+
+
+def warn_of_rounding(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """A `state_dict` pre-hook. Exact values would need all ranks, and would no longer be views of the parameters."""
+    for param in torch_private.own_parameters(module).values():
+        member = member_of(param)
+        if member is not None and not member.opened and member.bucket.master is not None:
+            if member.bucket.kind.dtype.itemsize < member.given_dtype.itemsize:
+                warnings.warn(
+                    f"While a model is sharded, state_dict() gives its weights rounded to {member.bucket.kind.dtype}. "
+                    "For the exact ones call lightning_shard.full_state_dict(model) on all ranks.",
+                    stacklevel=1,  # one place, so that it is shown once
+                )
+            return
