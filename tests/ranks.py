@@ -5,15 +5,18 @@ second, and no test inherits another's process groups or faults.
 """
 
 import contextlib
+import faulthandler
 import io
 import multiprocessing
 import os
+import signal
 import socket
 import tempfile
 import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -43,6 +46,9 @@ def _rank_main(rank, world, environment, folder, backend, pipe, function, args, 
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.chdir(folder)
     torch.set_num_threads(1)
+    faulthandler.register(
+        signal.SIGWINCH, file=os.open(f"{folder}.stack", os.O_WRONLY | os.O_APPEND), all_threads=False
+    )
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)
@@ -60,6 +66,14 @@ def _rank_main(rank, world, environment, folder, backend, pipe, function, args, 
         pipe.recv_bytes()
 
 
+def _stacks(processes, log):
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGWINCH)
+            time.sleep(0.2)
+    return log.read_text()
+
+
 def outcomes(world, function, *args, limit=120, backend="gloo", env=None, **kwargs):
     """Each rank's return value or `Failure`. Ranks share a scratch working directory. Fails the test on a hang."""
     environment = {
@@ -71,7 +85,10 @@ def outcomes(world, function, *args, limit=120, backend="gloo", env=None, **kwar
         **(env or {}),
     }
     processes, waiting, results = [], {}, {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, log = f"{scratch}/ranks", Path(f"{scratch}/ranks.stack")
+        os.mkdir(folder)
+        log.touch()
         pipes = []
         for rank in range(world):
             ours, theirs = _CONTEXT.Pipe()
@@ -86,7 +103,7 @@ def outcomes(world, function, *args, limit=120, backend="gloo", env=None, **kwar
             while waiting:
                 ready = wait(list(waiting), max(0, deadline - time.monotonic()))
                 traces = "\n".join(result.trace for result in results.values() if isinstance(result, Failure))
-                assert ready, f"ranks {sorted(waiting.values())} hung for {limit} s\n{traces}"
+                assert ready, f"ranks {sorted(waiting.values())} hung for {limit} s\n{traces}{_stacks(processes, log)}"
                 for pipe in ready:
                     rank = waiting.pop(pipe)
                     try:

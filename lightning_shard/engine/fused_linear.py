@@ -7,14 +7,14 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor
 
 from lightning_shard.engine import torch_private
 from lightning_shard.engine.backward import OWN_HOOKS
 from lightning_shard.engine.member import Member, member_of
-from lightning_shard.kernels.linear_grad import add_bias_grad, add_weight_grad
+from lightning_shard.kernels.linear_grad import add_bias_grad, add_weight_grad, gains_from_fp32, half_matmul
 
 
 def fuse_linear_layers(root: nn.Module) -> list[nn.Module]:
@@ -39,17 +39,22 @@ def _is_conv1d(module: nn.Module) -> bool:
 def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     # The name matters: a pickle of the layer looks the method up by it, and so gets the stock one.
     stock: Callable[..., Tensor] = type(self).forward
-    if torch.compiler.is_compiling() or len(args) != 1 or not torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or len(args) != 1:
         return stock(self, *args, **kwargs)
     x, weight = args[0], self._parameters.get("weight")
     member = member_of(weight)
     if member is None or not _can_fuse(x, weight):
         return stock(self, x)
-    bias, device_type = self.bias, x.device.type
+    device_type = x.device.type
     if torch.is_autocast_enabled(device_type) and torch.float64 not in (x.dtype, weight.dtype):
         x = x.to(torch.get_autocast_dtype(device_type))
     elif x.dtype != weight.dtype:
         return stock(self, x)
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        if not gains_from_fp32(x, weight):
+            return stock(self, x)
+        weight = weight.detach()  # nothing to fuse, but the products are faster here
+    bias = self.bias
     # Reshaping happens out here, since a view made inside a Function may not be edited in place.
     rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, member, stock is not nn.Linear.forward)
     return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[1])
@@ -58,22 +63,25 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
 def _can_fuse(x: Any, weight: Tensor) -> bool:
     if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or not x.is_floating_point():
         return False
-    plain = weight.requires_grad and weight.ndim == 2 and not isinstance(weight, DTensor)
-    return plain and x.ndim > 0 and x.numel() > 0 and not torch_private.in_function_transform()
+    plain = weight.is_floating_point() and weight.ndim == 2 and not isinstance(weight, DTensor)
+    if not plain or torch_private.in_function_transform() or torch.jit.is_tracing():
+        return False
+    return x.ndim > 0 and x.numel() > 0 and forward_ad.unpack_dual(x).tangent is None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, member: Member, transposed: bool) -> Tensor:
         ctx.members, ctx.transposed = (member, member_of(bias)), transposed
-        ctx.save_for_backward(x, weight)
-        return F.linear(x, weight.t() if transposed else weight, bias)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        weight = weight.to(x.dtype)
+        return half_matmul(x, weight if transposed else weight.t(), None if bias is None else bias.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
         weight = weight.t() if ctx.transposed else weight
-        dx = dout.mm(weight.to(dout.dtype)) if ctx.needs_input_grad[0] else None
+        dx = half_matmul(dout, weight.to(dout.dtype)) if ctx.needs_input_grad[0] else None
         dtype = weight.dtype
         del weight  # at stage 3 its memory may be wanted for the next unit
         dweight = dbias = None

@@ -225,10 +225,12 @@ class Gatherer:
         touched, unit.touched_alone = unit.touched_alone, {}
         for member, fingerprint in touched.items():
             if not torch.equal(fingerprint, _fingerprint(member)):
-                raise RuntimeError(
+                error = RuntimeError(
                     f"{member.name} was edited on some ranks only, but at stage 3 each rank keeps a part of it. Edit "
                     "it on all ranks alike, or enter `with lightning_shard.gathered(model):` on all and edit on rank 0."
                 )
+                self._control.network.fail_with(error)
+                raise error
 
 
 def _fingerprint(member: Member) -> Tensor:

@@ -77,7 +77,7 @@ def spec_of(member: Member, role: Role, settings: Settings, dtype: torch.dtype |
             "parameters use an element-wise optimizer (AdamW, SGD and their like) or DistributedFusedLamb."
         )
     kind = Kind(dtype, given, grad_dtype, role.optimizer, role.whole_cut, member.unit, member.tensor_parallel)
-    return ParameterSpec(member.name, member.numel, kind)
+    return ParameterSpec(member.name, member.slot_size, kind)
 
 
 def _is_shardable(name: str, param: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.kernels.accumulate import accumulate
-from lightning_shard.kernels.dispatch import Kernel, Sampler
+from lightning_shard.kernels.dispatch import Kernel, Sampler, addressable
 from lightning_shard.kernels.language import FLOATS, HALVES, jit, narrow, tl, widen
 from lightning_shard.kernels.slices import HOST_SLICE, scratch
 
@@ -56,6 +56,7 @@ def fused_linear_param_grad_add(
     add_weight_grad(x.reshape(rows, inputs), dout, weight, overwrite=dweight is None, may_round=False)
     if bias is not None:
         add_bias_grad(dout, bias, overwrite=dbias is None)
+        torch.autograd.graph.increment_version(bias)  # Triton writes through a pointer.
     return weight, bias
 
 
@@ -88,7 +89,7 @@ def add_weight_grad(x: Tensor, dout: Tensor, dweight: Tensor, *, overwrite: bool
     # Products with out= are exempt from autocast, so none of them needs a guard.
     if dweight.dtype == x.dtype and not (x.is_cpu and x.dtype in HALVES):
         torch.addmm(dweight, dout.T, x, beta=0 if overwrite else 1, out=dweight)
-    elif x.is_cuda and dweight.dtype == torch.float32:
+    elif x.is_cuda and dweight.dtype == torch.float32 and addressable(x, dout, dweight):
         _WEIGHT.run(x.device, x.dtype, x, dout, dweight, overwrite, may_round)
     else:
         _weight_with_torch(x, dout, dweight, overwrite, may_round)
@@ -139,12 +140,19 @@ def _faster_in_fp32(operand: Tensor) -> bool:
     return operand.is_cpu and operand.dtype in HALVES and not cpu_multiplies(operand.dtype)
 
 
-def half_matmul(left: Tensor, weight: Tensor) -> Tensor:
-    """`left[rows, k] @ weight[k, n]`, of one dtype, by way of fp32 on a CPU that is slow at theirs."""
+def gains_from_fp32(left: Tensor, weight: Tensor) -> bool:
+    """Whether their product is faster by way of fp32. For a few rows, or a small weight, the casts cost more."""
+    return _faster_in_fp32(left) and weight.numel() >= 2**14 and left.numel() >= 8 * left.size(-1)
+
+
+def half_matmul(left: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left[rows, k] @ weight[k, n] + bias`, of one dtype, by way of fp32 on a CPU that is slow at theirs."""
     records = torch.is_grad_enabled() and (left.requires_grad or weight.requires_grad)
-    if records or not _faster_in_fp32(left) or weight.numel() == 0:
-        return left @ weight
+    if records or not gains_from_fp32(left, weight):
+        return left @ weight if bias is None else torch.addmm(bias, left, weight)
     total = left.new_zeros(left.size(0), weight.size(1), dtype=torch.float32)
+    if bias is not None:
+        total += bias
     rows = max(64, _PRODUCT_BLOCK // weight.size(1))
     for columns, block in zip(left.split(rows, dim=1), weight.split(rows), strict=True):
         flat = scratch("product", block.numel(), torch.float32, block.device)
@@ -156,7 +164,7 @@ def half_matmul(left: Tensor, weight: Tensor) -> Tensor:
 @torch.no_grad()
 def add_bias_grad(dout: Tensor, dbias: Tensor, *, overwrite: bool) -> None:
     """`dbias[out] +=` the rows of `dout[rows, out]`, summed in fp32 or better, in a fixed order."""
-    if dout.numel() and dbias.dtype in FLOATS and dbias.shape == dout.shape[1:]:
+    if dout.numel() and dbias.dtype in FLOATS and dbias.shape == dout.shape[1:] and addressable(dout, dbias):
         _BIAS.run(dout.device, dout.dtype, dout, dbias, overwrite)
     else:
         _bias_with_torch(dout, dbias, overwrite)
