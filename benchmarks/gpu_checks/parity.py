@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Iterator
 
@@ -153,6 +154,7 @@ class _Module(LightningModule):
 
 
 def _fit(model, make_optimizer, device, dtype, options, scale) -> tuple[dict, None]:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     module = _Module(model, make_optimizer)
     trainer = Trainer(
         strategy=GroupShardedStrategy(**options),

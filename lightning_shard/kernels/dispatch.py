@@ -110,6 +110,12 @@ class Kernel:
 KERNELS: dict[str, Kernel] = {}
 
 
+def addressable(*tensors: Tensor) -> bool:
+    """Whether a kernel may work from their pointers. A wrapper subclass has none, and a lazy negation is not stored."""
+    plain = (Tensor, torch.nn.Parameter)
+    return all(type(each) in plain and each.layout == torch.strided and not each.is_neg() for each in tensors)
+
+
 def switched_on() -> bool:
     value = os.environ.get(SWITCH) or "1"
     if value.lower() not in ("0", "off", "false", "1", "on", "true"):

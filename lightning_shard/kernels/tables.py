@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_shard.kernels.dispatch import addressable
 from lightning_shard.kernels.language import jit, tl
 
 BLOCK = 2048
@@ -79,7 +80,7 @@ def _check(operands: Sequence[Sequence[Tensor]], sizes: Sequence[int], device: t
         for piece, size in zip(pieces, sizes, strict=True):
             if (piece.numel(), piece.dtype, piece.device) != (size, pieces[0].dtype, device):
                 raise ValueError("the pieces of one launch differ in size, dtype or device")
-            if not piece.is_contiguous():
+            if not (addressable(piece) and piece.is_contiguous()):
                 raise ValueError("a piece is not dense")
 
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from lightning_shard.kernels.accumulate import accumulate
 from tests.kernels.operands import FLOATS, HALVES, Pieces, assert_same, exact
@@ -55,6 +56,13 @@ def test_other_targets(device, shape, into, source):
     target, values = torch.full(shape, 2.0, dtype=into, device=device), torch.ones(shape, dtype=source, device=device)
     accumulate(target, values, overwrite=False)
     assert_same(target, torch.full(shape, 3.0))
+
+
+def test_a_wrapper_subclass_is_never_read_through_its_pointer(device):
+    """Tensor parallelism hands such gradients over, while their collective is still running."""
+    target = torch.ones(3, device=device)
+    accumulate(target, AsyncCollectiveTensor(torch.ones(3, device=device).bfloat16()), overwrite=False)
+    assert target.tolist() == [2, 2, 2]
 
 
 def test_shapes_must_match():
