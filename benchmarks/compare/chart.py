@@ -15,6 +15,8 @@ from benchmarks.compare.results import Series
 
 _OURS, _PEERS = "#0b62c4", "#555555"
 _DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))
+# Beside the marker if there is room; else further off, at the end of a line.
+_PLACES = [(7, way) for way in _DIRECTIONS[:4]] + [(far, way) for far in (16, 30, 46) for way in _DIRECTIONS]
 
 
 def draw(report: Report, path: Path) -> None:
@@ -55,7 +57,7 @@ def _label(axes: Axes, points: list[tuple[str, float, float, str]]) -> None:
     centres = axes.transData.transform([(x, y) for _, x, y, _ in points])
     taken = [Bbox([centre, centre]).padded(8) for centre in centres]
     for text, x, y, colour in points:
-        for distance, (right, up) in ((distance, way) for distance in (7, 18, 32, 48) for way in _DIRECTIONS):
+        for distance, (right, up) in _PLACES:
             place = {
                 "xy": (x, y),
                 "xytext": (distance * right, distance * up),
@@ -70,6 +72,6 @@ def _label(axes: Axes, points: list[tuple[str, float, float, str]]) -> None:
             trial.remove()
             if not box.count_overlaps(taken) and axes.bbox.containsx(box.x0) and axes.bbox.containsx(box.x1):
                 break
-        line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5} if distance > 7 else None
-        axes.annotate(text, arrowprops=line, **place)
+        line = {"arrowstyle": "-", "color": colour, "linewidth": 0.6, "relpos": ((1 - right) / 2, (1 - up) / 2)}
+        axes.annotate(text, arrowprops=line if distance > 7 else None, **place)
         taken.append(box)
