@@ -12,29 +12,34 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_shard.engine import torch_private
 from lightning_shard.engine.settings import PrecisionSettings
 
 _SOURCE = "_lightning_shard_promoted_from"
+_HOOK_KEY = -2
 
 
-def install_casts(root: nn.Module, precision: PrecisionSettings, device: torch.device) -> list[RemovableHandle]:
+def install_casts(root: nn.Module, precision: PrecisionSettings, device: torch.device) -> list[Callable[[], None]]:
+    """Returns what removes the hooks."""
     half = precision.half
     if half is None or (precision.weight_dtype is None and precision.promote):
         return []
-    handles = []
+    removers = []
     for module in root.modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
         if any(param.is_floating_point() for owner in _owners(module) for param in owner.parameters(recurse=False)):
             casts = _Casts(device.type, half, precision.promote or module is root)
-            handles.append(module.register_forward_pre_hook(casts.before, with_kwargs=True))
-            handles.append(module.register_forward_hook(casts.after, always_call=True))
+            removers.append(torch_private.add_forward_hooks(module, _HOOK_KEY, casts.before, casts.after))
         elif not precision.promote and module is not root and any(p.dtype == half for p in module.parameters()):
-            handles.append(module.register_forward_pre_hook(_Casts(device.type, half, False).before_block))
-    return handles
+            before = _Casts(device.type, half, False).before_block
+            removers.append(torch_private.add_forward_hooks(module, _HOOK_KEY, before, _leave_output))
+    return removers
+
+
+def _leave_output(module: nn.Module, args: Any, output: Any) -> None:
+    return None
 
 
 def _owners(module: nn.Module) -> list[nn.Module]:
@@ -74,10 +79,10 @@ class _Casts:
                     setattr(table[name], _SOURCE, param)
         return _cast((args, kwargs), self.half, torch.float32)
 
-    def before_block(self, module: nn.Module, args: Any) -> Any:
+    def before_block(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Only the first input is taken for an activation: later ones may be targets, which must stay exact."""
         if args and isinstance(args[0], Tensor) and torch.is_autocast_enabled(self.device_type):
-            return _cast(args[0], torch.float32, self.half), *args[1:]
+            return (_cast(args[0], torch.float32, self.half), *args[1:]), kwargs
         return None
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:

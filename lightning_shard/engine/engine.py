@@ -338,8 +338,8 @@ class Engine:
             if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
                 self._undo.callback(module.register_load_state_dict_pre_hook(load_exactly).remove)
                 self._undo.callback(module.register_state_dict_pre_hook(warn_of_rounding).remove)
-        for handle in install_casts(self.root, self.settings.precision, self.mesh.device):
-            self._undo.callback(handle.remove)
+        for remove in install_casts(self.root, self.settings.precision, self.mesh.device):
+            self._undo.callback(remove)
         for module in fuse_linear_layers(self.root) if self.settings.fuse_grad_accumulation else ():
             self._undo.callback(vars(module).pop, "forward", None)
         if found.units is not None and self.gatherer is not None:

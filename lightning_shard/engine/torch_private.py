@@ -111,6 +111,27 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def add_forward_hooks(
+    module: nn.Module, key: int, before: Callable[..., Any], after: Callable[..., Any], first: bool = False
+) -> Callable[[], None]:
+    """Adds `before(module, args, kwargs)` and `after(module, args, output)`, and returns what removes them.
+
+    `key` is negative, and the same for all modules. torch's own keys differ, and `torch.compile` checks them: it would
+    compile each of a model's equal blocks anew, and give up after eight.
+    """
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called]
+    for table, value in zip(tables, (before, after, True, True), strict=True):
+        table[key] = value
+    tables[0].move_to_end(key, last=not first)
+
+    def remove() -> None:
+        for table in tables:
+            table.pop(key, None)
+
+    return remove
+
+
 def move_all_but(module: nn.Module, params: set[Tensor], device: torch.device) -> None:
     """`module.to(device)` for the rest: buffers, and whatever modules move with them, such as metric states."""
     module._apply(lambda tensor: tensor if tensor in params else tensor.to(device))

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from lightning_shard.engine import torch_private
 from lightning_shard.engine.gatherer import Gatherer, Unit
 from lightning_shard.engine.saved_weights import noting_weights
 from lightning_shard.engine.transient import Transient
 
 _ATTRIBUTE = "_lightning_shard_scope"
+_HOOK_KEY = -1
 
 
 class UnitScope(Transient):
@@ -24,10 +25,7 @@ class UnitScope(Transient):
         self._entered: list[contextlib.ExitStack] = []
         vars(module)[_ATTRIBUTE] = self
         # The hooks are plain functions that look the scope up, so that in a copy of the module they do nothing.
-        self._handles: list[RemovableHandle] = [
-            module.register_forward_pre_hook(_before_forward, prepend=True),
-            module.register_forward_hook(_after_forward, always_call=True),
-        ]
+        self._unhook = torch_private.add_forward_hooks(module, _HOOK_KEY, _before_forward, _after_forward, first=True)
 
     def __enter__(self) -> None:
         self._entered.append(stack := contextlib.ExitStack())
@@ -48,8 +46,7 @@ class UnitScope(Transient):
 
     def remove(self) -> None:
         del vars(self._module)[_ATTRIBUTE]
-        for handle in self._handles:
-            handle.remove()
+        self._unhook()
 
 
 def scope_of(module: nn.Module) -> UnitScope | None:
@@ -58,7 +55,7 @@ def scope_of(module: nn.Module) -> UnitScope | None:
 
 # Compiled code breaks its graph here, at a unit's edges, and nowhere inside it.
 @torch.compiler.disable
-def _before_forward(module: nn.Module, args: Any) -> None:
+def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     if (scope := scope_of(module)) is not None:
         scope.__enter__()
 

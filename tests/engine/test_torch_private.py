@@ -1,0 +1,56 @@
+"""Fails when a private part of torch moves, or changes its meaning."""
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from lightning_shard.engine import torch_private
+
+
+def test_the_fate_of_a_gradient():
+    weight, x, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+
+    def graph():
+        product = weight * x
+        accumulator = product.grad_fn.next_functions[0][0]
+        product.register_hook(lambda _: seen.append(torch_private.fate_of_gradient(accumulator)))
+        return product.sum()
+
+    graph().backward()
+    torch.autograd.grad(graph(), weight)
+    torch.autograd.grad(graph(), x)
+    assert seen == ["accumulated", "returned", "unwanted"]
+
+
+def test_callbacks_run_when_backward_ends():
+    weight, seen = torch.ones(1, requires_grad=True), []
+
+    def hook(_):
+        seen.append((torch_private.in_backward(), torch_private.running_node().name()))
+        torch_private.at_end_of_backward(lambda: seen.append((weight.grad.item(), torch_private.running_node())))
+
+    weight.register_hook(hook)
+    (2 * weight).sum().backward()
+    assert seen == [(True, "torch::autograd::AccumulateGrad"), (2.0, None)] and not torch_private.in_backward()
+
+
+def test_aliases_are_counted():
+    flat = torch.zeros(4)
+    assert not torch_private.has_aliases(flat)
+    alias = flat[1:].data
+    assert torch_private.has_aliases(flat)
+    del alias
+    assert not torch_private.has_aliases(flat)
+
+
+def test_a_parameter_keeps_its_identity_on_other_memory():
+    for device in ("cpu", "meta"):
+        param, memory = nn.Parameter(torch.zeros(2, device=device)), torch.ones(2, dtype=torch.bfloat16)
+        torch_private.point_at(param, memory)
+        assert (param.data_ptr(), param.dtype, param.requires_grad) == (memory.data_ptr(), torch.bfloat16, True)
+
+
+def test_the_innermost_saved_tensor_hooks_are_found():
+    assert torch_private.saved_tensor_hooks() is None
+    with saved_tensors_hooks(torch.neg, torch.abs):
+        assert torch_private.saved_tensor_hooks() == (torch.neg, torch.abs)
