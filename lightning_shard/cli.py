@@ -15,6 +15,7 @@ import torch
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.export import export_full, export_safetensors
 from lightning_shard.checkpoint.summary import readable_size, render, summarise
+from lightning_shard.planner import command as planning
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FULL_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lightning-shard", description="Plan runs and work with checkpoints.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose, add_arguments, run in (
+        ("plan", "work out a rank's memory under DDP and at each stage", planning.add_arguments, planning.run),
         ("inspect", "show what a checkpoint holds and whether it is complete", _inspect_arguments, _inspect),
         ("export", "write a checkpoint as one Lightning file or as safetensors", _export_arguments, _export),
     ):

@@ -51,6 +51,10 @@ def check_fit(module: nn.Module, weights: Mapping[str, Any], strict: bool, label
         faults.append(f"it lacks {some(missing)}")
     if strict and (unexpected := [str(key) for key in weights if key not in expected]):
         faults.append(f"the model has no place for {some(unexpected)}")
+    if not strict and weights and not any(key in expected for key in weights):
+        warnings.warn(
+            f"No key of {label} is one of {type(module).__name__}'s: {some(map(str, weights))}.", stacklevel=2
+        )
     # Hooks and overrides may rename, resize or excuse entries, so only the module can give the verdict.
     if faults and _is_refused(module, weights, strict):
         remedy = "" if shapes else " To load only the keys that match, set strict_loading = False on the module."

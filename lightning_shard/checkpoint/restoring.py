@@ -23,17 +23,24 @@ class Restorer:
     It also remembers the fp32 masters that a model in a half dtype has rounded, for `restore_masters`.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module | None) -> None:
+        self._open = root is not None
         self._sources: list[tuple[Tensor, Tensor]] = []
         self._rounded: dict[int, tuple[nn.Module, str, Tensor, Tensor]] = {}
         self._hooks = contextlib.ExitStack()
-        for module in root.modules():
+        for module in root.modules() if root is not None else ():
             if not isinstance(module, torch.jit.ScriptModule):
                 self._hooks.callback(module.register_load_state_dict_pre_hook(self._before_load).remove)
                 self._hooks.callback(module.register_load_state_dict_post_hook(self._after_load).remove)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module takes its hooks along, where they must do nothing."""
+        return Restorer, (None,)
+
     @torch.no_grad()
     def _before_load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        if not self._open:
+            return
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             value = state_dict.get(prefix + name)
             if tensor is None or member_of(tensor) is not None or is_lazy(tensor) or is_stand_in(tensor):

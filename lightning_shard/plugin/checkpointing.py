@@ -33,7 +33,7 @@ from lightning_shard.engine.control import Control
 from lightning_shard.engine.delivery import Form
 from lightning_shard.engine.engine import Engine
 from lightning_shard.engine.optimizer import sharding_of
-from lightning_shard.plugin import lightning_private, report
+from lightning_shard.plugin import lightning_private, plateau, report
 from lightning_shard.plugin.checkpoint_io import StreamingCheckpointIO, refuse_storage_options, start_background_writer
 
 
@@ -47,6 +47,7 @@ class CheckpointingStrategy(DDPStrategy):
     _is_set_up = False
     _writer: BackgroundWriter | None = None
     _restorer: Restorer | None = None
+    _due_plateau_steps: dict[int, float] | None = None
     _loaded_from: object = "The checkpoint"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class CheckpointingStrategy(DDPStrategy):
     def _set_up_checkpointing(self, trainer: Trainer, restorer: Restorer | None, undo: contextlib.ExitStack) -> None:
         """Follows the making of the engine, as `_close_restorer` precedes it. Closing `undo` ends the run's saves."""
         assert self.engine is not None and self.control is not None
-        self._is_set_up = True
+        self._is_set_up, self._due_plateau_steps = True, None
         undo.callback(setattr, self, "_is_set_up", False)
         if restorer is not None:
             restorer.restore_masters()
@@ -109,6 +110,8 @@ class CheckpointingStrategy(DDPStrategy):
         exchange = self._meet_for("saving a checkpoint")
         if exchange is alone and not self.is_global_zero:
             return
+        if self._is_set_up and "lr_schedulers" in checkpoint and (due := plateau.due_steps(self._module.trainer)):
+            checkpoint = {**checkpoint, plateau.KEY: due}
         if self.checkpoint_format == "full":
 
             def save() -> None:
@@ -178,6 +181,13 @@ class CheckpointingStrategy(DDPStrategy):
         # Unlike Lightning's, this leaves the state where the masters are, which with offload is not the device.
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(state)
+        self._due_plateau_steps = checkpoint.get(plateau.KEY)
+
+    @override
+    def on_train_start(self) -> None:
+        due, self._due_plateau_steps = self._due_plateau_steps, None
+        if due:
+            plateau.catch_up(self._module.trainer, due)
 
     @property
     def _module(self) -> LightningModule:

@@ -96,6 +96,12 @@ def is_tuner_exit(error: BaseException) -> bool:
     return isinstance(error, _TunerExitException)
 
 
+def is_ending_a_whole_epoch(trainer: Trainer) -> bool:
+    """True during the `on_train_epoch_end` hooks of an epoch that has used all its batches."""
+    in_hook = trainer.lightning_module._current_fx_name == "on_train_epoch_end"
+    return in_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
 def trainer_of(module: LightningModule | None) -> Trainer | None:
     return None if module is None else module._trainer
 

@@ -237,6 +237,7 @@ class GroupShardedStrategy(CheckpointingStrategy):
 
     @override
     def on_train_start(self) -> None:
+        super().on_train_start()
         run_averages_on_masters(self._module.trainer, self._undo)  # by now the hooks have made theirs
 
     @override

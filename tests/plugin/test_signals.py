@@ -1,0 +1,88 @@
+"""Runs that end early: by an exception on one rank, by SIGTERM, or by SLURM's signal to requeue."""
+
+import os
+import signal
+import warnings
+
+import pytest
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_shard.checkpoint.loading import load_checkpoint
+from tests import ranks
+from tests.checkpoint.models import EPOCH, Everything, fit
+from tests.checkpoint.support import assert_same
+from tests.checkpoint.test_trainer import WAYS
+
+
+def in_forward(module, step, action, rank=1):
+    """Where one rank is between collectives that the others are waiting in."""
+    module.blocks[1].register_forward_pre_hook(
+        lambda *_: action() and None if (module.global_step, module.global_rank) == (step, rank) else None
+    )
+    return module
+
+
+def fail():
+    raise KeyError("the real cause")
+
+
+def _one_rank_raises(folder, way, save):
+    warnings.simplefilter("ignore")
+    keeper = ModelCheckpoint(folder, "{step}", every_n_epochs=0, save_on_exception=save)
+    fit(in_forward(Everything(), 3, fail), WAYS[way], epochs=3, callbacks=[keeper])
+
+
+@pytest.mark.parametrize(("way", "save"), [("full", False), *((way, True) for way in WAYS)])
+def test_an_exception_on_one_rank_ends_the_job_and_is_shown(tmp_path, way, save):
+    peer, failed = ranks.outcomes(2, _one_rank_raises, tmp_path, way, save, limit=60)
+    assert (failed.kind, failed.message) == ("KeyError", "'the real cause'"), failed.trace
+    assert "Rank 1 failed with KeyError: 'the real cause'" in peer.message, peer.trace
+    assert os.listdir(tmp_path) == ["step=3.ckpt"] * save
+    if save:
+        assert load_checkpoint(tmp_path / "step=3.ckpt")["optimizer_states"][0]["state"][0]["step"] == 3
+
+
+def _terminated(way):
+    module = in_forward(Everything(), 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    keeper = ModelCheckpoint("kept", "{step}", every_n_epochs=0, save_on_exception=True)
+    with pytest.raises(SIGTERMException):
+        fit(module, WAYS[way], epochs=3, callbacks=[keeper])
+    assert os.listdir("kept") == ["step=3.ckpt"]
+    resumed = fit(Everything(1), WAYS[way], epochs=2, ckpt_path="kept/step=3.ckpt")
+    assert resumed.witness.start["optimizer"]["state"][0]["step"] == 3
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_sigterm_on_one_rank_stops_all_after_the_batch(way):
+    ranks.run(2, _terminated, way, limit=60)
+
+
+def _requeued(way):
+    rank, here = dist.get_rank(), os.getcwd()
+    slurm = {"JOB_ID": 41, "JOB_NAME": "job", "NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank, "LOCALID": rank}
+    os.environ.update({f"SLURM_{name}": str(value) for name, value in {**slurm, "NODEID": 0}.items()})
+    os.environ["PATH"] = f"{here}:{os.environ['PATH']}"
+    if rank == 0:  # It notes which checkpoints were complete when the job was requeued.
+        with open("scontrol", "w") as script:
+            script.write('#!/bin/sh\necho "$@" hpc* >> requeued\n')
+        os.chmod("scontrol", 0o755)
+
+    def run(module, root, **options):
+        return fit(module, WAYS[way], epochs=3, default_root_dir=root, plugins=[SLURMEnvironment()], **options)
+
+    whole = run(in_forward(Everything(), EPOCH - 1, lambda: os.kill(os.getpid(), signal.SIGUSR1)), here)
+    with open("requeued") as calls:
+        assert calls.read() == "requeue 41 hpc_ckpt_1.ckpt\n"
+    first_steps = []
+    watch = LambdaCallback(on_train_batch_start=lambda runner, *_: first_steps.append(runner.global_step))
+    resumed = run(Everything(1), here, callbacks=[watch])
+    assert first_steps == list(range(EPOCH, 3 * EPOCH))
+    assert_same(resumed.witness.end["optimizer"], whole.witness.end["optimizer"])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_requeue_signal_leaves_a_checkpoint_that_resumes(way):
+    ranks.run(2, _requeued, way, limit=60)
