@@ -1,6 +1,7 @@
 """Group-sharded training for PyTorch Lightning. Importing the package registers its strategy names."""
 
 from lightning_shard.checkpoint.pretrained import load_pretrained
+from lightning_shard.engine.deferred import recording as record_init
 from lightning_shard.engine.module_state import full_state_dict, gathered
 from lightning_shard.engine.plain_loop import shard_optimizer
 from lightning_shard.kernels.linear_grad import fused_linear_param_grad_add
@@ -20,6 +21,7 @@ __all__ = [
     "gathered",
     "load_pretrained",
     "plan",
+    "record_init",
     "shard_optimizer",
 ]
 
