@@ -245,4 +245,4 @@ def save_object(value: Any, stream: IO[bytes]) -> int:
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous host tensor of any dtype."""
-    return memoryview(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return memoryview(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lightning_shard.checkpoint.errors import CheckpointError
@@ -69,6 +68,8 @@ def open_weights(path: Path) -> dict[str, StoredValue]:
 
 
 def _open_file(file: Path) -> dict[str, StoredValue]:
+    from safetensors import SafetensorError, safe_open  # Training works without the package.
+
     if not file.is_file():
         raise FileNotFoundError(f"The weights file {file} is missing.")
     values = {}
@@ -86,6 +87,8 @@ def _open_file(file: Path) -> dict[str, StoredValue]:
 
 
 def _read_box(file: Path, key: str, corner: Index, size: Index) -> Tensor:
+    from safetensors import safe_open
+
     # Mapped anew for each box: the pages of a mapping that stayed open would pile up in the process.
     with safe_open(file, "pt") as contents:
         if not size or 0 in size:

@@ -59,7 +59,9 @@ def assemble(folder: Location, contents: Contents, weights_only: Trust, lazily: 
         if name not in contents.tensors:
             raise CheckpointError(f"{folder / layout.METADATA} is damaged: it does not list {name}.")
         entry = contents.tensors[name]
-        value = StoredValue(entry.shape, entry.dtype, partial(_read_box, folder, entry))
+        value = StoredValue(
+            entry.shape, entry.dtype, partial(_read_box, folder, entry), partial(_fill_box, folder, entry)
+        )
         value = stored.setdefault((entry.shape, entry.dtype, *entry.chunks), value)  # Ties stay one object.
         return value if lazily or (was_sharded and path[0] in TENSOR_SECTIONS) else value.whole()
 
@@ -83,32 +85,32 @@ def _read_exactly(file: Location, offset: int, buffer: memoryview) -> None:
 
 
 def _read_box(folder: Location, entry: Entry, corner: Index, size: Index) -> Tensor:
-    box = None
+    box = torch.empty(size, dtype=entry.dtype, device="cpu")
+    _fill_box(folder, entry, corner, box)
+    return box
+
+
+def _fill_box(folder: Location, entry: Entry, corner: Index, box: Tensor) -> None:
     for chunk in entry.chunks:
         starts = [max(ours, theirs) for ours, theirs in zip(corner, chunk.corner, strict=True)]
-        ends = [min(a + m, b + n) for a, m, b, n in zip(corner, size, chunk.corner, chunk.size, strict=True)]
-        overlap = tuple(end - start for start, end in zip(starts, ends, strict=True))
-        if any(length <= 0 for length in overlap):
-            continue
-        within = tuple(start - first for start, first in zip(starts, chunk.corner, strict=True))
-        values = _read_from_chunk(folder, chunk, entry.dtype, within, overlap)
-        if overlap == tuple(size):
-            return values.contiguous()
-        if box is None:
-            box = torch.empty(size, dtype=entry.dtype, device="cpu")
-        box[tuple(slice(a - first, b - first) for a, b, first in zip(starts, ends, corner, strict=True))] = values
-    return torch.empty(size, dtype=entry.dtype, device="cpu") if box is None else box
+        ends = [min(a + m, b + n) for a, m, b, n in zip(corner, box.shape, chunk.corner, chunk.size, strict=True)]
+        if all(start < end for start, end in zip(starts, ends, strict=True)):
+            overlap = box[tuple(slice(a - first, b - first) for a, b, first in zip(starts, ends, corner, strict=True))]
+            within = tuple(start - first for start, first in zip(starts, chunk.corner, strict=True))
+            _fill_from_chunk(folder, chunk, entry.dtype, within, overlap)
 
 
-def _read_from_chunk(folder: Location, chunk: Chunk, dtype: torch.dtype, corner: Index, size: Index) -> Tensor:
+def _fill_from_chunk(folder: Location, chunk: Chunk, dtype: torch.dtype, corner: Index, box: Tensor) -> None:
     """Reads from the first to the last element of a box within the chunk, and nothing more."""
-    strides = [math.prod(chunk.size[dim + 1 :]) for dim in range(len(size))]
+    strides = [math.prod(chunk.size[dim + 1 :]) for dim in range(box.ndim)]
     first = sum(start * stride for start, stride in zip(corner, strides, strict=True))
-    count = 1 + sum((length - 1) * stride for length, stride in zip(size, strides, strict=True))
-    run = torch.empty(count, dtype=dtype, device="cpu")
+    count = 1 + sum((length - 1) * stride for length, stride in zip(box.shape, strides, strict=True))
+    is_direct = box.is_cpu and box.dtype == dtype and box.is_contiguous() and box.numel() == count
+    run = box if is_direct else torch.empty(count, dtype=dtype, device="cpu")
     offset = _values_offset(folder, chunk.span) + first * dtype.itemsize
     _read_exactly(folder / chunk.span.file, offset, raw_bytes(run))
-    return run.as_strided(size, strides)
+    if not is_direct:
+        box.copy_(run.as_strided(box.shape, strides))
 
 
 def _values_offset(folder: Location, span: Span) -> int:

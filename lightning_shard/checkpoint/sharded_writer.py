@@ -90,7 +90,7 @@ def _host_copy(box: Tensor, earlier: Tensor | None) -> Tensor:
     host = box.detach().resolve_conj().resolve_neg().cpu().contiguous()
     if earlier is not None and (earlier.shape, earlier.dtype) == (host.shape, host.dtype):
         bits = {2: torch.int16, 4: torch.int32}.get(host.element_size(), torch.uint8)
-        if torch.equal(earlier.view(-1).view(bits), host.view(-1).view(bits)):
+        if torch.equal(*(tensor.as_strided((host.numel(),), (1,)).view(bits) for tensor in (earlier, host))):
             return earlier
     return host.clone() if host.data_ptr() == box.data_ptr() else host
 

@@ -15,7 +15,7 @@ from lightning_shard.engine import torch_private
 from lightning_shard.engine.boxes import boxes_of_run
 from lightning_shard.engine.layout import Slot
 from lightning_shard.engine.transient import Transient
-from lightning_shard.engine.values import Index, read_box
+from lightning_shard.engine.values import Index, fill_box, read_box
 
 if TYPE_CHECKING:
     from lightning_shard.engine.bucket import Bucket
@@ -87,7 +87,7 @@ class Member(Transient):
     def read_piece(self, value: Tensor, into: Tensor) -> Tensor:
         """Copies this rank's piece out of a value of the global shape. Nothing else of the value is read."""
         for corner, view in self.boxes(into):
-            view.copy_(read_box(value, corner, tuple(view.shape)))
+            fill_box(value, corner, view)
         return into
 
     def local_part(self, value: Tensor) -> Tensor:

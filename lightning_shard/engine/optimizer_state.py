@@ -128,6 +128,8 @@ def load(sharding: Sharding, state_dict: dict[str, Any]) -> None:
                 member for index, state in state_dict["state"].items() if state and (member := members.get(index))
             ]
             sharding.engine.follow_changes(also_trainable=set(stateful))
+        for index, state in state_dict["state"].items():
+            _require_shapes(sharding, members.get(index), state)
         own = {index: _own_part(sharding, members.get(index), state) for index, state in state_dict["state"].items()}
         state_dict = {**state_dict, "state": {index: state for index, state in own.items() if state is not None}}
     state_dict = torch_private.tree_map_only(StoredValue, StoredValue.whole, state_dict)
@@ -141,6 +143,17 @@ def load(sharding: Sharding, state_dict: dict[str, Any]) -> None:
                     del inner.state[param]
 
 
+def _require_shapes(sharding: Sharding, member: Member | None, state: Any) -> None:
+    if member is None or sharding.whole_cut:
+        return
+    for key, value in state.items():
+        if isinstance(value, Tensor) and key not in _SCALARS and tuple(value.shape) != member.global_shape:
+            raise ValueError(
+                f"The optimizer's {key} for {member.name} has the shape {tuple(value.shape)}, but the parameter "
+                f"has {member.global_shape}. The state is of another model, or of other parameter groups."
+            )
+
+
 def _own_part(sharding: Sharding, member: Member | None, state: Any) -> Any:
     """None if the state is another rank's."""
     if member is None:
@@ -152,12 +165,15 @@ def _own_part(sharding: Sharding, member: Member | None, state: Any) -> Any:
         if key == "master":  # an unsharded LAMB keeps one for half parameters
             continue
         if isinstance(value, Tensor) and key not in _SCALARS:
-            if tuple(value.shape) != member.global_shape:
-                raise ValueError(
-                    f"The optimizer's {key} for {member.name} has the shape {tuple(value.shape)}, but the parameter "
-                    f"has {member.global_shape}. The state is of another model, or of other parameter groups."
-                )
             piece = _like_master(member, len(member.piece))
+            held = sharding.optimizer.state.get(member.param, {}).get(key)
+            fits = type(held) is Tensor and (held.shape, held.dtype, held.device) == (
+                piece.shape,
+                piece.dtype,
+                piece.device,
+            )
+            if fits and isinstance(value, StoredValue):  # going back to a checkpoint must not need the state twice
+                piece = held
             if isinstance(value, DTensor):
                 own[key] = piece.copy_(member.piece_of_local(member.local_part(value)))
             else:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 Index = tuple[int, ...]
 BoxReader = Callable[[Index, Index], Tensor]
+BoxFiller = Callable[[Index, Tensor], None]
 aten = torch.ops.aten
 
 
@@ -58,15 +59,19 @@ class StoredValue(Tensor):
     """A tensor in a file. `read(corner, size)` loads one box to the host; any torch op loads all of it.
 
     After an op that may edit it (an in-place op or a view), the loaded tensor takes the file's place.
+    A `filler` reads a box straight into the caller's memory, which saves a copy.
     """
 
     _reader: BoxReader
+    _filler: BoxFiller | None
     _loaded: list[Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, reader: BoxReader) -> StoredValue:
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, reader: BoxReader, filler: BoxFiller | None = None
+    ) -> StoredValue:
         value = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
-        value._reader = reader
+        value._reader, value._filler = reader, filler
         value._loaded = []
         return value
 
@@ -96,7 +101,7 @@ class StoredValue(Tensor):
         first = args[0] if args else None
         if isinstance(first, cls):
             if func in (aten.detach.default, aten.alias.default):
-                alias = cls(first.shape, first.dtype, first._reader)
+                alias = cls(first.shape, first.dtype, first._reader, first._filler)
                 alias._loaded = first._loaded
                 return alias
             if func._schema.arguments[0].alias_info is not None and not first._loaded:
@@ -110,3 +115,11 @@ def read_box(source: Tensor, corner: Index, size: Index) -> Tensor:
     if isinstance(source, StoredValue):
         return source.read(corner, size)
     return source[tuple(slice(start, start + length) for start, length in zip(corner, size, strict=True))]
+
+
+def fill_box(source: Tensor, corner: Index, into: Tensor) -> None:
+    """Copies the box of `source` that begins at `corner` and has the shape of `into`."""
+    if isinstance(source, StoredValue) and source._filler is not None and not source._loaded:
+        source._filler(corner, into)
+    else:
+        into.copy_(read_box(source, corner, tuple(into.shape)))

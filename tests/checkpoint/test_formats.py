@@ -19,7 +19,7 @@ from lightning_shard.checkpoint.full import save_full
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.checkpoint.sharded_writer import save_sharded
 from lightning_shard.checkpoint.version import stamped
-from lightning_shard.engine.values import ShardedValue, StoredValue, read_box
+from lightning_shard.engine.values import ShardedValue, StoredValue, fill_box, read_box
 from tests import ranks
 from tests.checkpoint.support import (
     RunsCode,
@@ -87,7 +87,11 @@ def test_any_box_can_be_read_from_any_cut(tmp_path_factory, data):
     save_sharded({"state_dict": {"w": value}}, path)
     corner = tuple(data.draw(st.integers(0, extent)) for extent in shape)
     size = tuple(data.draw(st.integers(0, extent - start)) for extent, start in zip(shape, corner, strict=True))
-    assert_same(load_checkpoint(path)["state_dict"]["w"].read(corner, size), read_box(whole, corner, size))
+    stored, expected = load_checkpoint(path)["state_dict"]["w"], read_box(whole, corner, size)
+    assert_same(stored.read(corner, size), expected)
+    for into in (torch.zeros(size), torch.zeros(size[::-1], dtype=whole.dtype).permute(*range(len(size))[::-1])):
+        fill_box(stored, corner, into)
+        assert_same(into, expected.to(into.dtype))
 
 
 def test_ties_are_written_once_and_views_without_their_buffer(tmp_path):
