@@ -16,7 +16,7 @@ from benchmarks.compare.results import Series
 _OURS, _PEERS = "#0b62c4", "#555555"
 _DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))
 # Beside the marker if there is room; else further off, at the end of a line.
-_PLACES = [(7, way) for way in _DIRECTIONS[:4]] + [(far, way) for far in (16, 30, 46) for way in _DIRECTIONS]
+_PLACES = [(7, way) for way in _DIRECTIONS[:4]] + [(far, way) for far in (16, 30, 46) for way in _DIRECTIONS[::-1]]
 
 
 def draw(report: Report, path: Path) -> None:

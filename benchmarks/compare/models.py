@@ -29,7 +29,7 @@ class Model:
     @property
     def lr(self) -> float:
         # At the workload's rate a pretrained model is unstable, and rounding alone drives losses apart in four steps.
-        return ADAMW["lr"] if self.folder is None else 5e-5
+        return ADAMW["lr"] if self.folder is None else 1e-5
 
     def build(self) -> nn.Module:
         if self.folder is None:
