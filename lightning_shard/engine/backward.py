@@ -109,6 +109,7 @@ class Backward:
         assigned = []
         for gradient in self._reducer.gradients:
             param = gradient.member.param
+            gradient.member.require_own_shape()
             grad = param.grad
             gradient.shown = gradient.shown and grad is not None and gradient_behind(grad) is gradient
             if not gradient.shown:
@@ -118,8 +119,8 @@ class Backward:
             if grad is not None:
                 param.grad = None
         for gradient, grad in assigned:
-            scale = self._engine.loss_scale.scale
-            self._add(gradient, gradient.member.local_part(grad.to_dense() * scale))
+            wide = grad.detach().to_dense().to(torch.promote_types(grad.dtype, torch.float32))
+            self._add(gradient, gradient.member.local_part(wide * self._engine.loss_scale.scale))
             self._reducer.finished = False
 
     def show(self) -> None:
@@ -177,9 +178,10 @@ class Backward:
         self._reducer.expect_anew()
         self.take_over()
         for gradient in self._reducer.gradients:
-            if gradient.whole is not None:
+            if gradient.edited_directly:
                 gradient.to_raw_units(gradient.store.base_factor())
-                gradient.whole, gradient.store.table = None, None
+                gradient.store.table = None
+            gradient.whole = gradient.lent = None
 
     def _end_unless_nested(self) -> None:
         # Reentrant checkpointing runs a backward pass inside a node of the real one.

@@ -153,23 +153,26 @@ def _whole(gradient: Gradient, keep: bool) -> Tensor:
 def gather_gradient(gradient: Gradient) -> Tensor:
     """The whole mean gradient. Collective."""
     member, store, mesh = gradient.member, gradient.store, gradient.store.mesh
-    state = gradient.edits if gradient.present and store.averaged else -1
-    highest, lowest = mesh.control.maximum(torch.tensor([state, -state], device="cpu")).tolist()
-    if highest != -lowest or state < 0:
+    edits = gradient.edits if gradient.present and store.averaged else -1
+    counts = torch.tensor([edits, gradient.multiplications], device="cpu")
+    most, least = mesh.control.maximum(torch.stack([counts, -counts])).tolist()
+    if most[0] != -least[0] or most[0] < 0:
         raise RanksDiverged(
-            f"One rank reads the whole gradient of {member.name}, but another has already clipped, edited or cleared "
+            f"One rank reads the whole gradient of {member.name}, but another has already clamped, zeroed or cleared "
             "its part. Do this on all ranks; only `.grad.norm()` can be read by one alone at any time."
         )
+    # A rank may be ahead of the one that asks. Its scaling is then left out, and its edits of a whole copy always are.
+    in_step = most[1] == -least[1]
     with torch.inference_mode(False):
         dtype = torch.float32 if store.dtype == torch.float16 else store.dtype  # unscaled, it would underflow
         flat = torch.empty(member.numel, dtype=dtype, device=mesh.device)
         own = flat[member.piece.start : member.piece.stop]
-        if gradient.whole is None:
-            own.copy_(gradient.piece.to(gradient.factor.dtype) * gradient.factor)
-        else:
-            own.copy_(member.piece_of_local(member.local_part(gradient.whole)))
+        factor = gradient.factor if in_step else gradient.unsettling_factor()
+        own.copy_(gradient.piece.to(factor.dtype) * factor)
         bounds = [min(max(bound - member.slot.offset, 0), member.numel) for bound in member.bucket.layout.bounds]
         collectives.gather(mesh, flat, bounds).wait()
+        if not in_step:
+            flat.mul_(gradient.raw_factor)
         return member.whole(flat.as_strided(member.shape, member.strides))
 
 
@@ -213,6 +216,8 @@ def _clamp(gradient: Gradient, min: Any = None, max: Any = None) -> Any:
 def _zero(gradient: Gradient) -> None:
     if _finished(gradient):
         gradient.zero()
+        if gradient.whole is not None:
+            gradient.whole.zero_()
 
 
 _LOCAL_OPS: dict[Any, Callable[..., Any]] = {
@@ -234,28 +239,72 @@ _PER_TENSOR: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+class _Loan(Tensor):
+    """A piece in the user's hands. Edits through `.data` count in its version too."""
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach().as_subclass(_Loan)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.copy_(value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+
 class _MainGrad:
-    """`param.main_grad`: this rank's flat piece of the mean gradient, or None. Other parameters do not have it."""
+    """`param.main_grad`: this rank's flat piece of the mean gradient, or None.
+
+    On a parameter that is not sharded it is an ordinary attribute, which other libraries may set.
+    """
 
     def __get__(self, param: Tensor | None, owner: type) -> Any:
         member = member_of(param)
         if member is None:
-            raise AttributeError("Only a sharded parameter has a main_grad.")
+            if param is None or "main_grad" not in vars(param):
+                raise AttributeError("Only a sharded parameter has a main_grad.")
+            return vars(param)["main_grad"]
         gradient = gradient_behind(member.param.grad)
         if gradient is None or not _finished(gradient):
             return None
         if gradient.whole is not None:
             return member.piece_of_local(member.local_part(gradient.whole))
         if gradient.piece.dtype == torch.float16:
-            return gradient.mean_piece()
-        piece = gradient.settle()
+            with torch.inference_mode():  # unscaled, it would underflow; so it is a copy, which refuses edits
+                return gradient.mean_piece()
         if gradient.lent is None:
-            gradient.lent = (lent := piece.data, lent._version)
+            with torch.inference_mode(False):
+                gradient.lent = (lent := gradient.settle().data.as_subclass(_Loan), lent._version)
         return gradient.lent[0]
+
+    def __set__(self, param: Tensor, value: Tensor | None) -> None:
+        member = member_of(param)
+        if member is None:
+            vars(param)["main_grad"] = value
+        elif value is None:
+            param.grad = None
+        elif (piece := self.__get__(param, type(param))) is None or piece.shape != value.shape:
+            raise ValueError(
+                f"The main_grad of {member.name} is this rank's flat piece of its gradient, which only backward makes, "
+                f"and only values of its own shape replace. To set a whole gradient, assign to `.grad`."
+            )
+        elif value is not piece:
+            piece.copy_(value.detach())
+
+    def __delete__(self, param: Tensor) -> None:
+        self.__set__(param, None)
+        vars(param).pop("main_grad", None)
 
 
 def offer_main_grad() -> None:
-    """On the class, as the value must be finished and unscaled when it is read. It hides no instance's attribute."""
+    """On the class, as the value must be finished and unscaled when it is read."""
     for cls in (nn.Parameter, DTensor):
         if "main_grad" not in vars(cls):
             cls.main_grad = _MainGrad()  # type: ignore[union-attr]

@@ -59,7 +59,7 @@ class LossScale:
         return None
 
     def alarm(self, which: str) -> str:
-        remedy = "a lower init_scale, keep_fp32 for layers that overflow, or bf16" if self.enabled else "a lower lr"
+        remedy = "bf16, or a lower init_scale" if self.enabled else "a lower lr"
         return (
             f"THE MODEL IS NOT LEARNING. {which} was skipped for a non-finite (inf or NaN) gradient. "
             f"Check the data and the loss, with Trainer(detect_anomaly=True), or try {remedy}."

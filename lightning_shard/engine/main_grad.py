@@ -57,7 +57,7 @@ class Gradient:
 
     piece: Tensor
     factor: Tensor  # the piece times this is the mean gradient
-    norm_factor: Tensor  # the same for its row in the bucket's table of norms
+    raw_factor: Tensor  # the raw sum times this is; the two differ on a rank that has settled its piece
 
     def __init__(self, member: Member, store: GradientBucket, row: int) -> None:
         self.member, self.store, self.row = member, store, row
@@ -69,14 +69,14 @@ class Gradient:
         self.has_graph = False
         self.whole: Tensor | None = None  # a copy that the user holds a view of, and which then counts
         self.lent: tuple[Tensor, int] | None = None  # `main_grad` as handed out, and its version then
-        self.edits = 0
+        self.edits = self.multiplications = 0  # ranks that are in step have made equally many
         self.generation = 0
         self.shown = False  # `param.grad` was last seen as a proxy
 
     def clear(self) -> None:
         self.present = self.used = self.staged = self.summed = self.has_graph = self.shown = False
         self.whole = self.lent = None
-        self.edits = 0
+        self.edits = self.multiplications = 0
         self.generation += 1
 
     @property
@@ -85,8 +85,9 @@ class Gradient:
 
     def multiply(self, by: Tensor | float) -> None:
         factors = self.store.factors
-        self.factor, self.norm_factor = factors.product(self.factor, by), factors.product(self.norm_factor, by)
-        self.edits += 1
+        self.factor, self.raw_factor = factors.product(self.factor, by), factors.product(self.raw_factor, by)
+        self.multiplications += 1
+        self.keep_loan_true()
 
     def clamp(self, low: float | None, high: float | None) -> None:
         ends = (-math.inf if low is None else low) / self.factor, (math.inf if high is None else high) / self.factor
@@ -97,15 +98,16 @@ class Gradient:
 
     def zero(self) -> None:
         self.piece.zero_()
-        self.factor = self.norm_factor = self.store.base_factor()
-        if self.store.table is not None:
-            self.store.table[self.row] = 0
-        self.whole = None
+        self.factor = self.raw_factor = self.store.base_factor()
+        for measured in (self.store.table, self.store.unclipped_squares):
+            if measured is not None:
+                measured[self.row] = 0
         self.edits += 1
+        self.keep_loan_true()
 
     def norm(self) -> Tensor:
         assert self.store.table is not None
-        return self.store.table[self.row, 0].sqrt().mul_(self.norm_factor).abs_()
+        return self.store.table[self.row, 0].sqrt().mul_(self.raw_factor).abs_()
 
     def mean_piece(self) -> Tensor:
         """The piece in true units and the masters' dtype: itself, unless it is half."""
@@ -120,12 +122,21 @@ class Gradient:
             self.factor = one
         return self.piece
 
+    def keep_loan_true(self) -> None:
+        """Whoever holds `main_grad` sees the piece itself, so no factor may be left to apply."""
+        if self.lent is not None:
+            self.settle()
+
+    def unsettling_factor(self) -> Tensor:
+        """The piece times this is the raw sum."""
+        return (self.factor / self.raw_factor).nan_to_num_(0, 0, 0)
+
     def to_raw_units(self, base: Tensor) -> None:
         if self.whole is not None:
             self.piece.copy_(self.member.piece_of_local(self.member.local_part(self.whole)).to(base) / base)
         elif self.summed and self.factor is not base:
             self.piece.mul_(self.factor / base)
-        self.factor, self.lent = base, None
+        self.factor = self.raw_factor = base
 
 
 class GradientBucket:
@@ -144,8 +155,9 @@ class GradientBucket:
         self.staging: Tensor | None = None
         self.transfer = Transfer(self.mesh)
         self.averaged = False  # the shard holds the sum over the replicas too
-        self.table: Tensor | None = None  # for each whole tensor: its sum of squares, and whether it is non-finite
-        self.unclipped_squares: Tensor | None = None
+        self.table: Tensor | None = None  # for each whole raw sum: its sum of squares, and whether it is non-finite
+        self.unclipped_squares: Tensor | None = None  # of the mean gradients, before any edit
+        self.overflows: Tensor | None = None  # fp16: nonzero if backward overflowed, whatever became of the gradients
         self._whole: Tensor | None = None
 
     def base_factor(self) -> Tensor:
@@ -174,7 +186,7 @@ class GradientBucket:
             self.open()
         self.transfer.wait()
         self.resume()
-        staging, self.staging = self.staging, None
+        staging, self.staging, self.unclipped_squares = self.staging, None, None
         assert staging is not None
         overwrite = not any(gradient.summed for gradient in self.gradients)
         for gradient in self.gradients:
@@ -207,7 +219,7 @@ class GradientBucket:
             gradient.to_raw_units(base)
         if self.averaged and not self.bucket.counted:
             self.shard.zero_()
-        self.averaged, self.table, self.unclipped_squares = False, None, None
+        self.averaged, self.table = False, None
 
     def average(self) -> Transfer:
         self.averaged = True
@@ -215,11 +227,25 @@ class GradientBucket:
 
     def measure(self) -> Tensor:
         """This rank's terms of the table."""
-        for gradient in self.gradients:
-            gradient.norm_factor = gradient.factor
         if not self.bucket.counted:
             return self.base_factor().new_zeros(len(self.gradients), 2)
-        return squared_norms([gradient.piece for gradient in self.gradients])
+        terms = squared_norms([gradient.piece for gradient in self.gradients])
+        for gradient in self.gradients:
+            if gradient.factor is not gradient.raw_factor:
+                terms[gradient.row, 0] *= gradient.unsettling_factor().square()
+        return terms
+
+    def record(self, table: Tensor) -> None:
+        """Takes the sum of all ranks' terms."""
+        self.table = table.to(self.base_factor())
+        if self.unclipped_squares is None:
+            self.unclipped_squares = self.table[:, 0] * self.base_factor().square()
+            if self._loss_scale.enabled:
+                self.overflows = self.table[:, 1].sum() + (0 if self.overflows is None else self.overflows)
+        for gradient in self.gradients:
+            if gradient.lent is not None:
+                gradient.settle()
+                gradient.lent = (gradient.lent[0], gradient.lent[0]._version)
 
     def _allocate(self) -> None:
         if self.allocated:
@@ -231,7 +257,7 @@ class GradientBucket:
             self.shard = self.bucket.home.allocate(self.bucket.layout.shard_size(self.mesh.shard), self.dtype)
         for gradient in self.gradients:
             gradient.piece = gradient.member.piece_of(self.shard)
-            gradient.factor = gradient.norm_factor = self.base_factor()
+            gradient.factor = gradient.raw_factor = self.base_factor()
         self.allocated = True
 
     def _add_on_host(self, sums: Tensor, overwrite: bool) -> None:

@@ -19,7 +19,7 @@ EVEN_CUT = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad),
     *(optim.Adadelta, optim.Rprop, optim.ASGD, DistributedFusedLamb),
 )
-_PROBE_STEPS = 8
+_PROBE_SIZES = (1, 4, 16, 1, 4, 16, 1, 4, 16, 1, 2**20)  # of each step's gradients; the last is above any clipping limit
 _PROBE_LENGTH = 8
 
 
@@ -65,7 +65,7 @@ def require_independent_tensors(optimizer: Optimizer, device: torch.device) -> N
         for half in halves:
             # Leaving tensors out would shift the draws of a random optimizer: there, the others only get other values.
             apart = _Trial(optimizer, device, sample if together.was_random else half, half)
-            if apart.error is not None or not all(_same(together.results[p], apart.results[p]) for p in half):
+            if apart.error is not None or not all(all(map(_same, together.results[p], apart.results[p])) for p in half):
                 raise _refusal(name, "updates a tensor from the values or gradients of others") from apart.error
 
 
@@ -102,30 +102,33 @@ class _Trial:
         self.reevaluated = False
         twins = {param: _twin(param, device) for param in parameters_of(optimizer)}
         places = {param: place for place, param in enumerate(twins)}
-        self.results = {param: twins[param].detach() for param in params}
+        self.results: dict[Tensor, list[Tensor]] = {param: [] for param in params}
         self._twins = [twins[param] for param in params]
 
-        def noise(param: Tensor, step: int) -> Tensor:
+        def noise(param: Tensor, step: int, size: float) -> Tensor:
             seed = places[param] * 2 + (not any(param is subject for subject in subjects))
             # Mostly one direction, at changing sizes, so that adaptive step sizes and global clipping both show.
             steady, varying = (
                 torch.randn(twins[param].shape, generator=torch.Generator().manual_seed(value), device="cpu")
                 for value in (seed, seed + 7919 * (step + 1))
             )
-            return ((steady + varying / 4) * (1 + seed % 2) * 4 ** (step % 3)).to(device)
+            return ((steady + varying / 4) * (1 + seed % 2) * size).to(device)
 
         torch.manual_seed(0)
         random_state = _random_state(device)
         try:
             for param in params:
-                twins[param].detach().copy_(noise(param, 0) / 1024)
+                twins[param].detach().copy_(noise(param, 0, 1 / 1024))
             clone = _copy_onto(optimizer, twins, set(self._twins), device)
-            for step in range(_PROBE_STEPS):
+            if callable(train := getattr(clone, "train", None)):  # a schedule-free optimizer refuses to step otherwise
+                train()
+            for step, size in enumerate(_PROBE_SIZES, 1):
                 for param in params:
-                    twins[param].grad = noise(param, step + 1)
+                    twins[param].grad = noise(param, step, size)
                 self._start = [twin.detach().clone() for twin in self._twins]
                 type(optimizer).step(clone, self._closure) if takes_closure(type(optimizer)) else clone.step()
-            self.results = {param: twins[param].detach() for param in params}
+                for param in params:
+                    self.results[param].append(twins[param].detach().clone())
         except Exception as error:
             self.error = error
         self.was_random = not torch.equal(random_state, _random_state(device))
@@ -158,11 +161,10 @@ def _copy_onto(optimizer: Optimizer, twins: dict[Tensor, Tensor], kept: set[Tens
         memo.update({id(value): value for value in vars(original).values() if isinstance(value, nn.Module)})
         for param, state in original.state.items():
             for value in state.values() if isinstance(state, dict) and param in twins else ():
-                if isinstance(value, Tensor) and value.shape == param.shape and value.ndim:
-                    corner = value.detach()[tuple(map(slice, twins[param].shape))]
-                    memo[id(value)] = (
-                        torch.zeros_like(twins[param]) if value.is_meta else corner.to(device, torch.float32, copy=True)
-                    )
+                if isinstance(value, Tensor) and value.ndim:  # a factored moment has a shape of its own
+                    corner = value.detach()[(slice(_PROBE_LENGTH),) * value.ndim]
+                    corner = torch.zeros_like(corner, device=device) if value.is_meta else corner
+                    memo[id(value)] = corner.to(device, torch.float32 if value.is_floating_point() else None, copy=True)
     for original in originals:
         attributes = {name: value for name, value in vars(original).items() if name != "step"}
         attributes.update(

@@ -72,6 +72,8 @@ class Reducer:
     def expect_anew(self) -> None:
         self._open.clear()
         self.finished = False
+        for store in self.stores:
+            store.overflows = None
 
     def send(self, index: int) -> None:
         """Collective."""
@@ -113,7 +115,7 @@ class Reducer:
         self._open.clear()
         self._in_flight.clear()
         for store in self.stores:
-            store.staging, store.transfer = None, Transfer(self._mesh)
+            store.staging, store.overflows, store.transfer = None, None, Transfer(self._mesh)
         for gradient in self.gradients:
             gradient.clear()
             gradient.member.param.grad = None
@@ -132,9 +134,7 @@ class Reducer:
             table = torch.cat([store.measure() for store in stores])
             collectives.all_reduce(self._mesh, table, Over.ALL).wait()
             for store, rows in zip(stores, table.split([len(store.gradients) for store in stores]), strict=True):
-                store.table = rows.to(store.base_factor())
-                if store.unclipped_squares is None:
-                    store.unclipped_squares = store.table[:, 0] * store.base_factor().square()
+                store.record(rows)
         self.finished = True
 
     def _make_room(self, store: GradientBucket) -> None:

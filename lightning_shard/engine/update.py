@@ -32,15 +32,24 @@ def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
     engine.finish_gradients("an optimizer step")
     engine.frozen_watch.check()
     work: Work = defaultdict(list)
+    overflows = []
     for group in optimizer.param_groups:
         for param in group["params"]:
-            gradient = getattr(sharding.members.get(param), "gradient", None)
-            if gradient is not None and gradient.present:
+            if (gradient := getattr(sharding.members.get(param), "gradient", None)) is None:
+                continue
+            engine.frozen_watch.note_step(gradient.member, gradient.present)
+            if gradient.present:
                 work[gradient.member.bucket].append((gradient, group))
+            # The loss scale must come down even if the user has mended or cleared the gradients that overflowed.
+            if gradient.store.overflows is not None:
+                overflows.append(gradient.store.overflows.float())
+                gradient.store.overflows = None
     gradients = [gradient for entries in work.values() for gradient, _ in entries]
     if gradients:
         squares, unclipped_squares, non_finite = _totals(gradients)
         engine.grad_norm = unclipped_squares.sqrt()
+        if overflows:
+            non_finite = torch.stack([non_finite, *overflows]).sum()
         if isinstance(optimizer, DistributedFusedLamb) and not sharding.whole_cut:
             _clip_for_lamb(optimizer, gradients, squares.sqrt())
         # The step's one read of the device. A rank's own factor may be at fault, so the ranks compare notes.
@@ -49,20 +58,26 @@ def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
             with _updating(engine) as publish:
                 updaters.choose(sharding)(sharding, work, publish, non_finite, loss, kwargs)
             torch.autograd.graph.increment_version([gradient.member.param for gradient in gradients])
-        message = engine.loss_scale.record(skipped)
-        if message is not None and engine.mesh.network.rank == 0:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _record(engine, skipped)
+    elif overflows and torch.stack(overflows).sum().item():
+        _record(engine, skipped=True)
     engine.reducer.end_step()
     engine.after_step()
+
+
+def _record(engine: Engine, skipped: bool) -> None:
+    message = engine.loss_scale.record(skipped)
+    if message is not None and engine.mesh.network.rank == 0:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 @torch.no_grad()
 def run_on_masters(sharding: Sharding, method: Callable[[], Any]) -> None:
     """For a method of a whole-cut optimizer, other than `step`, that edits parameters. Collective."""
     _require_sharded(sharding)
-    sharding.engine.mesh.control.meet(f"a method of {sharding.stock.__name__}")
+    sharding.engine.finish_gradients(f"a method of {sharding.stock.__name__}")
     with _updating(sharding.engine) as publish:
-        updaters.on_whole_masters(sharding, publish, method, with_gradients=False)
+        updaters.on_whole_masters(sharding, publish, method)
 
 
 def _require_sharded(sharding: Sharding) -> None:
@@ -109,10 +124,10 @@ def _totals(gradients: list[Gradient]) -> tuple[Tensor, Tensor, Tensor]:
     """The sum of squares as it is now and as it was before clipping, and a flag for inf or NaN."""
     alike: dict[tuple[Any, int], list[Gradient]] = defaultdict(list)
     for gradient in gradients:
-        alike[gradient.store, id(gradient.norm_factor)].append(gradient)
+        alike[gradient.store, id(gradient.raw_factor)].append(gradient)
     rows = []
     for (store, _), members in alike.items():
-        factor = members[0].norm_factor
+        factor = members[0].raw_factor
         table = torch.column_stack([store.table, store.unclipped_squares])
         if len(members) < len(table):
             table = table.index_select(0, upload([gradient.row for gradient in members], torch.int64, table.device))

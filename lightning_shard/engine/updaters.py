@@ -146,10 +146,10 @@ def _lamb(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: 
 
 
 def _whole_tensors(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
-    on_whole_masters(sharding, publish, lambda: sharding.stock_step(loss, **kwargs), with_gradients=True)
+    on_whole_masters(sharding, publish, lambda: sharding.stock_step(loss, **kwargs))
 
 
-def on_whole_masters(sharding: Sharding, publish: Publish, method: Callable[[], Any], with_gradients: bool) -> None:
+def on_whole_masters(sharding: Sharding, publish: Publish, method: Callable[[], Any]) -> None:
     """Runs `method` while the groups list only this rank's tensors: the very parameters, but on their masters."""
     members = [sharding.members[param] for param in parameters_of(sharding.optimizer) if param in sharding.members]
     members = [member for member in members if member.bucket.kind.trainable]
@@ -161,12 +161,15 @@ def on_whole_masters(sharding: Sharding, publish: Publish, method: Callable[[], 
         for member in members:
             stack.callback(setattr, member.param, "grad", member.param.grad)
             member.param.grad = None
+        optimizers = inner_optimizers(sharding.optimizer)
         for member in owned.values():
-            stack.enter_context(_on_master(member, with_gradients))
-        for optimizer in inner_optimizers(sharding.optimizer):
+            stack.enter_context(_on_master(member, optimizers))
+        for optimizer in optimizers:
             for group in optimizer.param_groups:
                 stack.callback(group.__setitem__, "params", group["params"])
                 group["params"] = [param for param in group["params"] if param in owned]
+        sharding.on_masters = True
+        stack.callback(setattr, sharding, "on_masters", False)
         method()
     # An optimizer may have asked for another rank's tensor, which is served here.
     sharding.engine.mesh.control.meet(f"the end of {sharding.stock.__name__}'s update")
@@ -175,15 +178,27 @@ def on_whole_masters(sharding: Sharding, publish: Publish, method: Callable[[], 
 
 
 @contextlib.contextmanager
-def _on_master(member: Member, with_gradient: bool) -> Iterator[None]:
+def _on_master(member: Member, optimizers: list[Optimizer]) -> Iterator[None]:
     master = member.piece_of(member.bucket.exact).as_strided(member.shape, member.strides)
     gradient = member.gradient
     with member.pointed_at(master):
-        if with_gradient and gradient is not None and gradient.present:
+        if gradient is not None and gradient.present:
             member.param.grad = gradient.mean_piece().as_strided(member.shape, member.strides)
+        reused = None if member.param.grad is None else member.param.grad.data_ptr()
         try:
             yield
+            _copy_kept(member, optimizers, reused)
             if member.param.data_ptr() != master.data_ptr():  # `param.data = ...`
+                _copy_kept(member, optimizers, master.data_ptr())
                 master.copy_(member.param)
         finally:
             member.param.grad = None
+
+
+def _copy_kept(member: Member, optimizers: list[Optimizer], address: int | None) -> None:
+    """State may be the very gradient, or the old weight. Unsharded that memory is left to it; here it is reused."""
+    for optimizer in optimizers:
+        state = optimizer.state.get(member.param)
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if type(value) is Tensor and value.layout == torch.strided and value.data_ptr() == address:
+                state[key] = value.clone()

@@ -183,6 +183,7 @@ class GroupShardedPrecision(HalfPrecision):
 def translate(plugin: Precision, dtype: DtypeName | None) -> GroupShardedPrecision:
     """Our plugin for the one that the Trainer has chosen. `dtype` is the strategy's."""
     asked: DtypeName | None
+    name: str = plugin.precision
     if isinstance(plugin, GroupShardedPrecision):
         if dtype not in (None, plugin.settings.dtype):
             raise ValueError(
@@ -194,16 +195,16 @@ def translate(plugin: Precision, dtype: DtypeName | None) -> GroupShardedPrecisi
         return GroupShardedPrecision(dtype or "fp32")
     if type(plugin) in (MixedPrecision, HalfPrecision):
         asked = "bf16" if plugin.precision.startswith("bf16") else "fp16"
-        if dtype == "fp16" and lightning_private.precision_flag_as_given() in ("16-mixed", "16", 16):
-            asked = "fp16"  # on the CPU Lightning has put bf16 in its place
+        if dtype is not None and lightning_private.precision_flag_as_given() in ("16-mixed", "16", 16):
+            asked, name = "fp16", "16-mixed"  # on the CPU Lightning has put bf16 in its place
         if dtype in (None, asked):
             translated = GroupShardedPrecision(asked)
             scaler = getattr(plugin, "scaler", None)
             if asked == "fp16" and scaler is not None and (state := scaler.state_dict()):
-                carried = {name: state[name] for name in ("growth_interval", "growth_factor", "backoff_factor")}
+                carried = {key: state[key] for key in ("growth_interval", "growth_factor", "backoff_factor")}
                 translated.scaling = replace(translated.scaling, init_scale=state["scale"], **carried)
             return translated
     raise ValueError(
-        f"precision={plugin.precision!r} ({type(plugin).__name__}) does not go with GroupShardedStrategy(dtype="
+        f"precision={name!r} ({type(plugin).__name__}) does not go with GroupShardedStrategy(dtype="
         f"{dtype!r}). Leave precision out, or pass {_ACCEPTED[dtype]}, or plugins=[GroupShardedPrecision(...)]."
     )
