@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from lightning_shard.engine.network import Network, RankFailure
 from lightning_shard.engine.watchdog import Watchdog
@@ -125,11 +126,16 @@ class Control:
         return values
 
     def _round(self, values: list[int], purpose: str) -> list[int]:
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                f"A trace cannot record how the ranks come together for {purpose}. Trace a copy.deepcopy of the model, "
+                "or enter `with lightning_shard.gathered(model):` on all ranks first."
+            )
         if self.network.size == 1:
             return values
         if not self.network.recover():
             raise RankFailure(f"Not all ranks are left for {purpose}. {self.network.failure}")
-        with self._watchdog.watching(purpose):
+        with self._watchdog.watching(purpose), record_function("lightning_shard::wait"):
             return self.maximum(torch.tensor(values, device="cpu")).tolist()
 
     def _serve(self, code: int) -> None:

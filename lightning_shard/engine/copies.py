@@ -10,7 +10,6 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_shard.engine import torch_private
 from lightning_shard.engine.member import member_of
@@ -23,7 +22,7 @@ _ATTRIBUTE = "_lightning_shard_changes"
 class _Changes(Transient):
     attributes: dict[str, Any]
     replaced: dict[str, Any]
-    hook_ids: range
+    hook_keys: set[int]
 
 
 @contextlib.contextmanager
@@ -33,16 +32,20 @@ def hidden_from_copies(root: nn.Module, undo: contextlib.ExitStack) -> Iterator[
     A checkpoint holds such a pickle when a module is among the hyperparameters, and must open without this package.
     """
     modules = [module for module in root.modules() if "__getstate__" not in vars(module)]
-    snapshots, first_id = [dict(vars(module)) for module in modules], RemovableHandle.next_id
+    snapshots = [(dict(vars(module)), _hook_keys(module)) for module in modules]
     yield
-    hook_ids = range(first_id, RemovableHandle.next_id)
-    for module, before in zip(modules, snapshots, strict=True):
+    for module, (before, keys_before) in zip(modules, snapshots, strict=True):
+        hook_keys = _hook_keys(module) - keys_before
         ours = {name: value for name, value in vars(module).items() if name not in before or before[name] is not value}
-        if ours or next(module.parameters(), None) is not None:
-            changes = _Changes(ours, {name: before[name] for name in ours.keys() & before.keys()}, hook_ids)
+        if ours or hook_keys:
+            changes = _Changes(ours, {name: before[name] for name in ours.keys() & before.keys()}, hook_keys)
             for name, value in {_ATTRIBUTE: changes, "__getstate__": MethodType(__getstate__, module)}.items():
                 vars(module)[name] = ours[name] = value
                 undo.callback(vars(module).pop, name, None)
+
+
+def _hook_keys(module: nn.Module) -> set[int]:
+    return {key for name in torch_private.MODULE_HOOK_TABLES for key in vars(module).get(name, ())}
 
 
 def __getstate__(module: nn.Module) -> Any:
@@ -53,7 +56,7 @@ def __getstate__(module: nn.Module) -> Any:
     kept = {name: value for name, value in state.items() if name not in ours}
     kept.update({name: changes.replaced[name] for name in ours & changes.replaced.keys()})
     for name in torch_private.MODULE_HOOK_TABLES & kept.keys():
-        kept[name] = type(kept[name])((key, hook) for key, hook in kept[name].items() if key not in changes.hook_ids)
+        kept[name] = type(kept[name])((key, hook) for key, hook in kept[name].items() if key not in changes.hook_keys)
     return kept
 
 

@@ -39,7 +39,7 @@ def _is_conv1d(module: nn.Module) -> bool:
 def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     # The name matters: a pickle of the layer looks the method up by it, and so gets the stock one.
     stock: Callable[..., Tensor] = type(self).forward
-    if torch.compiler.is_compiling() or len(args) != 1:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(args) != 1:
         return stock(self, *args, **kwargs)
     x, weight = args[0], self._parameters.get("weight")
     member = member_of(weight)

@@ -163,6 +163,10 @@ class Member(Transient):
         home = memory is None or (weights is not None and memory.data_ptr() == self.view(weights).data_ptr())
         self._moved = None if memory is None or home else self._checked(memory)
 
+    def require_own_shape(self) -> None:
+        if not self.released:
+            self._checked(torch_private.local_tensor(self.param))
+
     def _checked(self, memory: Tensor) -> Tensor:
         if tuple(memory.shape) != self.shape:
             raise RuntimeError(

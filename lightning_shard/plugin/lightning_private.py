@@ -128,5 +128,10 @@ def validates_by_the_clock(trainer: Trainer) -> bool:
     return trainer._val_check_time_interval is not None
 
 
+def traces(logger: Any) -> bool:
+    """Whether it is a `TensorBoardLogger(log_graph=True)`."""
+    return getattr(logger, "_log_graph", False) is True
+
+
 def weight_methods(callback: Any) -> list[tuple[Any, str]]:
     return [(callback, name) for kind, names in WEIGHT_METHODS.items() if isinstance(callback, kind) for name in names]

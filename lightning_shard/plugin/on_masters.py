@@ -1,4 +1,4 @@
-"""Lets weight averaging and pruning see the masters. Half weights would round what they read and what they write."""
+"""Lets weight averaging, pruning and tracing see the masters. Half weights would round what they read and write."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 def run_callbacks_on_masters(trainer: Trainer, undo: contextlib.ExitStack) -> None:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     _wrap(trainer, [pair for callback in callbacks for pair in lightning_private.weight_methods(callback)], undo)
+    _wrap(trainer, [(logger, "log_graph") for logger in trainer.loggers if lightning_private.traces(logger)], undo)
 
 
 def run_averages_on_masters(trainer: Trainer, undo: contextlib.ExitStack) -> None:
