@@ -168,7 +168,7 @@ class FineTuneCLI(LightningCLI):
 
 
 def main():
-    cli = FineTuneCLI(LanguageModel, "finetune_lm", limit_train_batches=40)
+    cli = FineTuneCLI(LanguageModel, "finetune_lm", limit_train_batches=30)
     cli.fine_tune()
     trainer, model = cli.trainer, cli.model
     folder = Path(trainer.log_dir, "model")  # every rank takes part in finding log_dir

@@ -34,7 +34,7 @@ def main():
         LoraModel,
         "finetune_lora",
         strategy="group_sharded_bf16_stage_3",
-        limit_train_batches=12,
+        limit_train_batches=10,
         enable_checkpointing=False,
     )
     cli.fine_tune()

@@ -26,7 +26,7 @@ def parse_options():
     parser.add_argument("--tensor-parallel-size", type=int, default=2)
     parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if torch.cuda.is_available() else "fp32")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--block-size", type=int, default=128)
     parser.add_argument("--held-out", type=int, default=8, help="blocks kept back to measure perplexity")

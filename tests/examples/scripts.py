@@ -8,6 +8,8 @@ import os
 import re
 import sys
 
+from text_files import run_script
+
 from tests import ranks
 
 
@@ -16,9 +18,10 @@ def _run_in_turn(script, folder, command_lines):
     printed = []
     for arguments in command_lines:
         sys.argv = [f"{script}.py", *map(str, arguments)]
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            importlib.import_module(script).main()
-        printed.append(output.getvalue())
+        terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+        with contextlib.redirect_stdout(terminal):
+            run_script(importlib.import_module(script).main)
+        printed.append(terminal.buffer.getvalue().decode())
     return printed
 
 

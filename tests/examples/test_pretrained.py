@@ -1,19 +1,41 @@
 """The demo's real model, which is downloaded on the first run."""
 
 import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback
 
-from tests.examples.scripts import logged_losses, run_example
+from benchmarks.compare.matmul import multiply_bf16_in_fp32
+from lightning_shard.kernels.linear_grad import cpu_multiplies
+from tests import ranks, training
+
+STEPS = 4
 
 
-def test_the_loss_stays_within_two_percent_of_ddp_at_every_step(tmp_path):
-    short = [
-        "--data.block_size=24",
-        "--data.held_out=2",
-        "--trainer.limit_train_batches=4",
-        "--trainer.enable_checkpointing=false",
-    ]
-    ddp = ["--trainer.strategy=ddp", "--trainer.precision=bf16-mixed"]
-    run_example("finetune_lm", tmp_path, short, [*short, *ddp], limit=280)
-    ours, reference = (logged_losses(tmp_path / "outputs" / "finetune_lm" / f"version_{run}") for run in (0, 1))
-    assert len(ours) == 4
-    assert ours == pytest.approx(reference, rel=0.02)
+def losses_of(strategy, precision):
+    from finetune_lm import LanguageModel
+    from text_files import read_documents
+
+    model, losses = LanguageModel(), []
+    text = read_documents(None)[0][:20_000]
+    tokens = model.tokenizer(text, return_tensors="pt").input_ids[0, : STEPS * 2 * 48]
+    batches = list(tokens.view(STEPS, 2, 1, 48)[:, dist.get_rank()])
+    record = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: losses.append(trainer.callback_metrics["loss"].item())
+    )
+    trainer = training.trainer(strategy, precision=precision, gradient_clip_val=1.0, callbacks=[record])
+    trainer.fit(model, training.loader(batches))
+    return losses
+
+
+def ours_and_ddps():
+    ours = losses_of("group_sharded_bf16", None)
+    if not cpu_multiplies(torch.bfloat16):
+        multiply_bf16_in_fp32()  # or DDP's steps would take minutes
+    return ours, losses_of("ddp", "bf16-mixed")
+
+
+def test_the_loss_stays_within_two_percent_of_ddp_at_every_step():
+    for ours, reference in ranks.run(2, ours_and_ddps, limit=280):
+        assert len(ours) == STEPS
+        assert ours == pytest.approx(reference, rel=0.02)

@@ -2,7 +2,7 @@ import codecs
 from collections import Counter
 
 import pytest
-from text_files import InputError, read_documents, read_text, token_blocks
+from text_files import InputError, read_documents, read_text, run_script, token_blocks
 from transformers import AutoTokenizer
 
 TEXT = "Café “au lait”, 5 €\n\n    indented\u00a0line \n"
@@ -70,6 +70,11 @@ def test_missing_text_is_named(tmp_path):
         read_documents(str(tmp_path / "absent.txt"))
     with pytest.raises(InputError, match=r"holds no \.txt or \.md file"):
         read_documents(str(tmp_path))
+
+
+def test_bad_input_ends_a_script_with_its_message(tmp_path):
+    with pytest.raises(SystemExit, match=r"Cannot read .*absent\.txt"):
+        run_script(lambda: read_text(tmp_path / "absent.txt"))
 
 
 def test_the_default_text_repeats_no_paragraph():

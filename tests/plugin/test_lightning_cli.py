@@ -1,7 +1,9 @@
 import copy
 import inspect
+import re
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,6 +165,14 @@ def test_flags_take_a_registered_name_or_a_class_and_its_arguments(cli):
     flags = ["--trainer.strategy=GroupShardedStrategy", "--trainer.strategy.stage=3", "--trainer.strategy.shard_size=1"]
     strategy = cli(config, *flags, "--trainer.strategy.unit_classes=[Block]").trainer.strategy
     assert (strategy.stage, strategy.shard_size, strategy.settings.unit_classes) == (3, 1, ("Block",))
+
+
+def test_the_manuals_config_builds(cli):
+    manual = (Path(__file__).parents[2] / "docs" / "lightning-cli.md").read_text()
+    built = cli(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1], "--trainer.logger=false")
+    assert built.trainer.strategy.stage == 3
+    assert built.trainer.precision_plugin.settings.keep_fp32 == ("*.head",)
+    assert built.model.configure_optimizers().max_grad_norm == 1.0
 
 
 @pytest.mark.parametrize("key", ["bucket_size", "init_scale", "max_grad_norm"])
