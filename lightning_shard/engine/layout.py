@@ -92,16 +92,19 @@ def lay_out(specs: Sequence[ParameterSpec], shards: int, bucket_size: int) -> tu
 
 
 def _runs(specs: Sequence[ParameterSpec], bucket_size: int) -> Iterator[list[int]]:
-    filling: dict[Kind, tuple[list[int], int]] = {}
+    filling: dict[Kind, tuple[list[int], int, int]] = {}
     for index, spec in enumerate(specs):
-        run, filled = filling.get(spec.kind, ([], 0))
+        run, filled, excess = filling.get(spec.kind, ([], 0, 0))
         # A few small tensors join the large one after them: alone they would cost a collective of their own.
         if filled + spec.numel > bucket_size and filled > bucket_size // 8:
-            yield run
-            run, filled = [], 0
+            # A bias stays with its weight. Its gradient comes last, and would hold the next bucket back.
+            excess += spec.numel
+            if excess > bucket_size // 64:
+                yield run
+                run, filled, excess = [], 0, 0
         run.append(index)
-        filling[spec.kind] = (run, filled + spec.numel)
-    yield from (run for run, _ in filling.values())
+        filling[spec.kind] = (run, filled + spec.numel, excess)
+    yield from (run for run, _, _ in filling.values())
 
 
 def _balanced_owners(specs: Sequence[ParameterSpec], shards: int) -> dict[int, int]:
