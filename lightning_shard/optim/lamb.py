@@ -237,7 +237,8 @@ class DistributedFusedLamb(Optimizer):
     def _settings(self, piece: Piece, step: float) -> Settings:
         group = piece.group
         decay = 0.0 if self._is_excluded(piece.param) else float(group["weight_decay"])
-        return Settings(step, float(group["lr"]), *map(float, group["betas"]), float(group["eps"]), decay)
+        beta1, beta2 = group["betas"]
+        return Settings(step, float(group["lr"]), float(beta1), float(beta2), float(group["eps"]), decay)
 
 
 def _check_settings(group: dict[str, Any]) -> None:

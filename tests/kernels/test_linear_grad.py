@@ -104,13 +104,16 @@ def test_a_cpu_rounds_the_product_once_as_autograd_does(either_cpu):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_matmul(either_cpu, dtype):
-    left, weight = (integers(*shape, dtype=dtype, device="cpu", limit=1) for shape in [(5, 150), (150, 9)])
+    shapes = [(8, 150), (150, 120), (120,)]
+    left, weight, bias = (integers(*shape, dtype=dtype, device="cpu", limit=1) for shape in shapes)
+    assert linear_grad.gains_from_fp32(left, weight) != linear_grad.cpu_multiplies(dtype)
     for layout in (weight, weight.T.contiguous().T):
         product = half_matmul(left, layout)
         assert product.dtype == dtype
         assert_same(product, exact(left) @ exact(weight))
+        assert_same(half_matmul(left, layout, bias), exact(product) + exact(bias))
     half_matmul(left, weight.requires_grad_()).sum().backward()
-    assert_same(weight.grad, exact(left).sum(0)[:, None].expand(150, 9))
+    assert_same(weight.grad, exact(left).sum(0)[:, None].expand(150, 120))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
