@@ -72,7 +72,7 @@ def test_verify_finds_a_flipped_bit(save, command):
 
 
 def test_foreign_objects_are_skipped_unless_trusted(save, command):
-    hyper_parameters = {"options": argparse.Namespace(a=1), "trap": RunsCode("ran")}
+    hyper_parameters = {"options": argparse.Namespace(a=1), "kind": RunsCode, "trap": RunsCode("ran")}
     save(lambda share: {**sample(3, share), "hyper_parameters": hyper_parameters})
     command("inspect in.ckpt")
     command("export in.ckpt out")

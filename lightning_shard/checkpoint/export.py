@@ -30,7 +30,7 @@ from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.checkpoint.safetensors_files import DTYPE_CODES, INDEX, WEIGHTS, write_file
 from lightning_shard.checkpoint.summary import weights_of
 from lightning_shard.checkpoint.tree import dotted, nodes_of, replace_in, tie_key
-from lightning_shard.checkpoint.unpickling import Skipped, Trust
+from lightning_shard.checkpoint.unpickling import Skipped, Trust, is_skipped
 from lightning_shard.checkpoint.version import stamped
 from lightning_shard.engine.values import StoredValue
 
@@ -69,7 +69,7 @@ def export_full(
         checkpoint = {}
     elif only_weights:
         checkpoint = {key: checkpoint[key] for key in _KEPT_WITH_WEIGHTS if key in checkpoint}
-        if nodes_of(checkpoint.get("hyper_parameters"), Skipped):
+        if any(is_skipped(node) for _, node in nodes_of(checkpoint.get("hyper_parameters"), object)):
             del checkpoint["hyper_parameters"]
             exported.left_out.append("hyper_parameters")
     checkpoint["state_dict"] = _renamed(weights, names, strip_prefix)
@@ -77,7 +77,7 @@ def export_full(
     loaded: dict[Hashable, Tensor] = {}
 
     def load(keys: tuple[Any, ...], node: Any) -> Any:
-        if isinstance(node, Skipped) or (isinstance(node, type) and issubclass(node, Skipped)):
+        if is_skipped(node):
             raise CheckpointError(
                 f"{dotted(keys)} in {source} is a {node.origin}, and copying it would run that code. Pass --trust "
                 "to allow that, or --only-weights to leave out all but the weights."

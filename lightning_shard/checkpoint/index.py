@@ -113,6 +113,7 @@ def _allowed_names() -> dict[tuple[str, str], Any]:
         **{(dcp.__name__, name): Record for name in records},
         (_StorageInfo.__module__, "_StorageInfo"): Record,
         (dcp.__name__, "_MEM_FORMAT_ENCODING"): int,
+        ("builtins", "getattr"): lambda *_: None,  # How early releases of Python 3.11 pickle that enum.
         ("torch.serialization", "_get_layout"): str,
         ("torch", "Size"): tuple,
     }

@@ -100,7 +100,7 @@ def is_stand_in(tensor: Tensor) -> bool:
 
 def _stand_in(tensor: Tensor) -> Tensor:
     if is_lazy(tensor):
-        return type(tensor)(device="meta", dtype=tensor.dtype)  # type: ignore[call-overload]
+        return type(tensor)(device="meta", dtype=tensor.dtype)  # type: ignore[call-arg]
     outline = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     outline = nn.Parameter(outline, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else outline
     vars(outline)[_STAND_IN] = True

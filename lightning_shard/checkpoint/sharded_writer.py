@@ -24,6 +24,8 @@ from lightning_shard.engine.values import ShardedValue
 MARK = "lightning_shard.tensor"
 # Whole tensors under these keys are listed in the index too, so that torch's tools find a complete state dict.
 TENSOR_SECTIONS = ("state_dict", "optimizer_states")
+# Elsewhere, only those above this many bytes: the outline is built in memory.
+_OUTLINE_LIMIT = 2**16
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Part:
 
     def _lift(self, path: KeyPath, value: Any) -> Any:
         is_sharded = isinstance(value, ShardedValue)
-        if not is_sharded and not (is_plain(value) and path[0] in TENSOR_SECTIONS):
+        if not is_sharded and not (is_plain(value) and (path[0] in TENSOR_SECTIONS or value.nbytes > _OUTLINE_LIMIT)):
             return value
         name, keys = dotted(path), [str(key) for key in path]
         while name in self.nesting or name == index.OUTLINE:  # {"a.b": x, "a": {"b": y}}
@@ -179,7 +181,7 @@ def _on_its_own(box: Tensor, dtype: torch.dtype) -> Tensor:
     box = box.detach().resolve_conj().resolve_neg().to("cpu", dtype).contiguous()
     start = int(box.storage_offset()) * box.element_size()
     storage = box.untyped_storage()[start : start + box.nbytes]
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, box.shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(box.shape)
 
 
 def _start_writeback(stream: IO[bytes], span: Span) -> None:

@@ -35,6 +35,11 @@ class Skipped:
     __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
+def is_skipped(value: object) -> bool:
+    """Whether it stands for a foreign object, or for a foreign class or function."""
+    return issubclass(value if isinstance(value, type) else type(value), Skipped)
+
+
 _HARMLESS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._utils", "_rebuild_tensor_v2"): torch._utils._rebuild_tensor_v2,
     ("torch._utils", "_rebuild_tensor_v3"): torch._utils._rebuild_tensor_v3,

@@ -173,6 +173,14 @@ def test_code_in_the_metadata_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_metadata_from_a_python_that_pickles_enums_by_name(tmp_path, monkeypatch):
+    encoding = dcp.metadata._MEM_FORMAT_ENCODING
+    monkeypatch.setattr(encoding, "__reduce_ex__", lambda member, _: (getattr, (encoding, member.name)))
+    save("sharded", tmp_path / "a.ckpt")
+    assert b"getattr" in (tmp_path / "a.ckpt/.metadata").read_bytes()
+    assert_same(load_checkpoint(tmp_path / "a.ckpt"), sample())
+
+
 def test_a_newer_version_is_refused_by_name(tmp_path):
     torch.save({**sample(), "lightning_shard": {"format_version": 7}}, tmp_path / "full.ckpt")
     save("sharded", tmp_path / "sharded.ckpt")
@@ -246,7 +254,9 @@ def _memory_of(kind):
         saving = memory_added(lambda: save_full({"state_dict": weights}, "a.ckpt"))
     else:
         boxes = {key: cut(weight, dim=int(key) % 2) for key, weight in weights.items()}
-        saving = memory_added(lambda: save_sharded({"state_dict": boxes}, "a.ckpt"))
+        checkpoint = {"state_dict": boxes, "callbacks": {"average": [weights["0"], weights["2"]]}}
+        saving = memory_added(lambda: save_sharded(checkpoint, "a.ckpt"))
+        save_sharded({"state_dict": boxes}, "a.ckpt")
 
     def read_a_part():
         stored = load_checkpoint("a.ckpt")["state_dict"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback, WeightAveraging
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_shard import GroupShardedPrecision
@@ -167,6 +167,27 @@ def _with_averaging():
 
 def test_a_callback_that_rearranges_the_checkpoint_resumes():
     ranks.run(2, _with_averaging)
+
+
+def _going_back():
+    def rewind(runner, module):
+        if runner.current_epoch == 0:
+            runner.save_checkpoint("early.ckpt")
+            rewind.early = runner.witness.state_of(runner, module)
+        else:
+            checkpoint = runner.strategy.load_checkpoint("early.ckpt")
+            runner.strategy.load_model_state_dict(checkpoint)
+            runner.strategy.load_optimizer_state_dict(checkpoint)
+
+    for stage in (1, 3):
+        plan = {"stage": stage, "dtype": "bf16", "checkpoint_format": "sharded", "save_in_background": stage == 3}
+        runner = fit(Everything(), plan, 2, callbacks=[LambdaCallback(on_train_epoch_end=rewind)])
+        if dist.get_rank() == 0:
+            assert_same(runner.witness.end, rewind.early)
+
+
+def test_going_back_to_a_checkpoint_in_mid_run():
+    ranks.run(2, _going_back)
 
 
 WITHOUT_THE_PACKAGE = """
