@@ -41,6 +41,9 @@ class Backward:
     def running(self) -> bool:
         # Autograd drops its callback when a backward pass fails.
         if self._running and self._ending is not None and self._ending() is None:
+            # The caller has caught the error and goes on, so the other ranks' buffers must not be left half sent.
+            if self._control.network.failure is None:
+                self._reducer.await_all_but(0)
             self.abandon()
         return self._running
 
@@ -201,7 +204,8 @@ class Backward:
     @torch.compiler.disable
     def _end(self) -> None:
         if self._communicates():
-            self._control.meet("the end of a backward pass")
+            # What follows depends on it, and with uneven data one rank's last batch is another's middle one.
+            self._control.meet("the end of a backward pass" + " that accumulates" * (not self.synchronise))
             self._reducer.agree(finish=self.synchronise)
         self._running, self._ending, self.loss_was_scaled = False, None, False
         self.show()

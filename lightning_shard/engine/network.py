@@ -22,6 +22,7 @@ from lightning_shard.engine import torch_private
 Partition = tuple[tuple[int, ...], ...]
 RECOVERY_SECONDS = 10.0
 _UNUSED_TAG = 2**20
+_CLOSED_HERE = "timeout caused pair closure"  # in gloo's words, after `close_connections`
 
 
 class RankFailure(RuntimeError):
@@ -95,6 +96,8 @@ class Network:
         return RankFailure(reason)
 
     def fail_with(self, error: BaseException) -> None:
+        if self.failure is not None and _CLOSED_HERE in str(error) and self.failure not in str(error):
+            error.args = (f"{self.failure} The transport said: {error}",)  # the watchdog has ended the user's wait
         self.fail(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
 
     def fail(self, reason: str) -> None:

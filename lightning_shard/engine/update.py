@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
     engine, optimizer = sharding.engine, sharding.optimizer
     _require_sharded(sharding)
-    engine.finish_gradients("an optimizer step")
+    engine.finish_gradients(f"a step of optimizer {engine.shardings.index(sharding)}")
     engine.frozen_watch.check()
     work: Work = defaultdict(list)
     overflows = []
