@@ -101,7 +101,8 @@ def point_at(param: Tensor, memory: Tensor) -> None:
 def _replace_data(param: Tensor, data: Tensor) -> None:
     with without_subclass_overrides():
         if param.is_meta:  # `.data =` refuses to leave the meta device
-            torch._C._swap_tensor_impl(param, data.data.requires_grad_(param.requires_grad))
+            spare = data if isinstance(data, DTensor) else data.data  # a DTensor is made for the purpose
+            torch._C._swap_tensor_impl(param, spare.requires_grad_(param.requires_grad))
         else:
             torch._C.TensorBase.data.__set__(param, data)  # type: ignore[attr-defined]
 
