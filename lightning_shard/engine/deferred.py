@@ -19,9 +19,9 @@ from lightning_shard.engine.values import StoredValue
 __all__ = ["Materializer", "recording", "set_source"]
 
 _REMEDY = (
-    "Build the model and initialise every tensor inside `configure_model` or `trainer.init_module(empty_init=True)`, "
-    "give these tensors a `reset_parameters` method that writes them, or load them with `load_pretrained` or from a "
-    "checkpoint."
+    "Build the model and initialise every tensor inside `configure_model`, `trainer.init_module(empty_init=True)` or "
+    "`lightning_shard.record_init()`, give these tensors a `reset_parameters` method that writes them, or load them "
+    "with `load_pretrained` or from a checkpoint."
 )
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 
@@ -87,7 +87,6 @@ class Materializer:
         """Replaces meta buffers and tensor attributes by real ones. Those that were shared stay shared."""
         views = self._resolve()
         made: dict[int, Tensor] = {}
-        table: dict[str, Any]
 
         def real(value: Any) -> Any:
             if type(value) in (list, dict):
@@ -104,7 +103,8 @@ class Materializer:
             return value
 
         for module in self._root.modules():
-            for table in (module._buffers, vars(module)):
+            tables: list[dict[str, Any]] = [module._buffers, vars(module)]
+            for table in tables:
                 for name, value in list(table.items()):
                     if name not in _MODULE_TABLES and any(_leaves(value, name)):
                         table[name] = real(value)
@@ -151,8 +151,8 @@ class Materializer:
                 warnings.warn(
                     f"{len(guessed)} tensors ({guessed[0]}, ...) were built on the meta device outside "
                     "`configure_model`, so they are initialised by `reset_parameters` and `_init_weights` alone, and "
-                    "tied ones by their first owner. Build the model in `configure_model` to keep any other "
-                    "initialisation.",
+                    "tied ones by their first owner. To keep any other initialisation, build the model in "
+                    "`configure_model`, or under `lightning_shard.record_init()`.",
                     stacklevel=3,
                 )
         self._views = views

@@ -53,7 +53,10 @@ _watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDiction
 
 @contextmanager
 def recording() -> Iterator[None]:
-    """Records how meta tensors are initialised, for `Materializer`. Puts nothing on the meta device. Re-entrant."""
+    """Records how meta tensors are initialised, so that sharding can give them their values one at a time.
+
+    It puts nothing on the meta device, and leaves real tensors alone. The strategy enters it for `configure_model`.
+    """
     if _thread.recording:
         yield
         return

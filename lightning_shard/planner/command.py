@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import sys
 from pathlib import Path
 
 from lightning_shard.engine.settings import DTYPES
@@ -29,8 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Llama's own downloads are folders called 7B or 70B. Such a folder counts only if it has a config.
     is_count = looks_like_count(args.model) and not Path(args.model, "config.json").exists()
+    with contextlib.redirect_stdout(sys.stderr):  # what transformers prints must not spoil the JSON
+        model = args.model if is_count else model_of_config(args.model)
     result = plan(
-        args.model if is_count else model_of_config(args.model),
+        model,
         args.devices,
         args.memory,
         host_memory=args.host_memory,

@@ -1,0 +1,88 @@
+"""Runs the engine's real set-up for large Llamas, with meta tensors and torch's fake process group."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from lightning_shard.engine.control import Control
+from lightning_shard.engine.deferred import set_source
+from lightning_shard.engine.engine import Engine
+from lightning_shard.engine.footprint import footprint
+from lightning_shard.engine.loss_scale import LossScale
+from lightning_shard.engine.mesh import Mesh, grid_from_sizes
+from lightning_shard.engine.settings import PrecisionSettings, Settings
+from lightning_shard.engine.values import StoredValue
+
+# Width, MLP width, layers and heads. All have a vocabulary of 128,256 and 8 key-value heads.
+LLAMAS = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64), "405B": (16384, 53248, 126, 128)}
+
+
+class FakeMesh(Mesh):
+    """Rank 0 of `ranks`. Its control is that of a lone rank, since the fake group carries no values to agree on."""
+
+    def __init__(self, control, ranks):
+        super().__init__(control, grid_from_sizes(ranks, None, 1), torch.device("meta"))
+
+    def group(self, over):
+        return dist.group.WORLD if self.size(over) > 1 else None
+
+
+@dataclass(frozen=True)
+class Traffic:
+    collectives: int
+    sent_bytes: int
+
+
+def traffic(layouts, shards):
+    """What a rank takes part in during a step of one micro-batch. For stage 3 it is an upper bound."""
+    collectives, moved = 1, 0  # the one is the all-reduce of the norms
+    for layout in layouts:
+        gathers = 1 if layout.kind.unit is None else 2
+        collectives += 1 + gathers
+        moved += layout.size * (layout.kind.grad_dtype.itemsize + gathers * layout.kind.dtype.itemsize)
+    return Traffic(collectives, moved * (shards - 1) // shards)
+
+
+def llama(width, mlp_width, layers, heads):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+    )
+    with torch.device("meta"):
+        return transformers.LlamaForCausalLM(config)
+
+
+def simulate(model, ranks, stage):
+    """`model` is on the meta device, and is used up."""
+    for param in model.parameters():
+        set_source(param, StoredValue(param.shape, param.dtype, lambda _, size: torch.empty(size, device="meta")))
+    for buffer in model.buffers():
+        set_source(buffer, torch.zeros_like(buffer, device="cpu"))
+    count = sum(param.numel() for param in model.parameters())
+    settings = Settings(stage=stage, precision=PrecisionSettings("bf16"))
+    optimizer = torch.optim.AdamW(model.parameters())
+    control = Control(None)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        start = time.thread_time()
+        engine = Engine(model, [optimizer], settings, FakeMesh(control, ranks), LossScale(False))
+        set_up = time.thread_time() - start
+    finally:
+        dist.destroy_process_group()
+    layouts = [bucket.layout for bucket in engine.buckets]
+    return {
+        "parameters": count,
+        "bytes": footprint(layouts, settings).device,
+        "padding": sum(layout.size for layout in layouts) / count - 1,
+        "traffic": traffic(layouts, ranks),
+        "set_up": set_up,
+    }

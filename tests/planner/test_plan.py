@@ -1,0 +1,178 @@
+"""The planner's figures against real ranks, and its advice."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.scale_measure import live_storages
+from lightning_shard import plan, shard_optimizer
+from lightning_shard.engine.engine import engine_of
+from lightning_shard.kernels import slices
+from tests import ranks
+from tests.training import Net, adamw, batch, loss_of, sgd
+
+SETTINGS = {
+    "stage 1": {"stage": 1},
+    "stage 2": {"stage": 2},
+    "stage 3": {"stage": 3, "persist_below": 100},
+    "stage 2, offload": {"stage": 2, "offload": True},
+    "stage 3, offload": {"stage": 3, "offload": True, "persist_below": 100},
+}
+
+
+def build(frozen):
+    model = Net(width=70, depth=4)
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    model.blocks[3].requires_grad_(not frozen)
+    model.register_buffer("table", torch.ones(1000))
+    return model
+
+
+def train(model, optimizer, half):
+    for index in range(2):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            loss = loss_of(model, batch(dist.get_rank(), index))
+        loss.backward()
+        optimizer.step()
+
+
+def allocated_since(before):
+    return sum(storage.nbytes() for address, storage in live_storages().items() if address not in before)
+
+
+def measure(name, dtype, frozen, make_optimizer, moments):
+    before, options = live_storages(), {"dtype": dtype, "bucket_size": 12000}
+    with torch.device("meta"):
+        planned = plan(build(frozen), dist.get_world_size(), moments=moments, persist_below=100, **options)
+    model = build(frozen)
+    optimizer = shard_optimizer(model, make_optimizer(model.parameters()), **options, **SETTINGS[name])
+    train(model, optimizer, dtype == "bf16")
+    engine = engine_of(model)
+    pooled = sum(storage.nbytes() for storage in engine.context.device_pool._free)
+    reused = {s.data_ptr() for pool in (engine.context.device_pool, engine.context.host_pool) for s in pool._free}
+    reused |= {scratch.data_ptr() for scratch in vars(slices._thread).get("scratch", {}).values()}
+    kept = allocated_since({*before, *reused})
+    copies = [bucket.weight_shard for bucket in engine.buckets if bucket.weight_shard is not None]
+    weights = sum(copy.untyped_storage().nbytes() for copy in copies) + model.table.nbytes
+    return planned[name], dtype, kept, weights, pooled, len(engine.members)
+
+
+def measure_all():
+    gc.freeze()  # so that each search for tensors need not walk all that was imported
+    cases = [("bf16", False, adamw, 2), ("bf16", True, sgd, 1), ("fp32", True, adamw, 2)]
+    return [measure(name, *case) for case in cases for name in SETTINGS]
+
+
+def test_figures_equal_the_bytes_that_a_rank_allocates():
+    for planned, dtype, kept, weights, pooled, tensors in ranks.run(3, measure_all)[0]:
+        # The plan leaves out a few scalars for each tensor: its step count and its norms.
+        assert 0 <= kept - planned.device_bytes - planned.host_bytes <= 24 * tensors, (planned.name, dtype)
+        if planned.offload:
+            assert planned.device_bytes == weights, (planned.name, dtype)
+        if planned.working_bytes:
+            assert planned.working_bytes / 2 < pooled < 2 * planned.working_bytes, (planned.name, dtype)
+
+
+def check_ddp_figure():
+    before = live_storages()
+    model = build(frozen=True)
+    optimizer = adamw(model.parameters())
+    train(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer, half=True)
+    gradients = [param.grad for param in model.parameters() if param.requires_grad]
+    assert allocated_since(before) - 4 * len(gradients) == plan(model, 2)["DDP"].device_bytes
+
+
+def test_the_figure_for_ddp_equals_what_it_allocates():
+    ranks.run(2, check_ddp_figure)
+
+
+@pytest.mark.parametrize("count", [7_000_000_000, "7B", " 7 b", "7e9", 7e9, "7,000,000,000", "7000M", ".007T"])
+def test_bytes_a_parameter_follow_the_stages(count):
+    result = plan(count, devices=8)
+    found = [(option.device_bytes / 7e9, option.host_bytes / 7e9) for option in result.options]
+    expected = [(16, 0), (6 + 12 / 8, 0), (2 + 16 / 8, 0), (16 / 8, 0), (2, 16 / 8), (2 / 8, 16 / 8)]
+    assert found == [pytest.approx(pair, rel=1e-4) for pair in expected]
+    assert (result.parameters, result.recommended) == (7_000_000_000, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"memory": "80GB"}, "stage 1"),
+        ({"memory": "80GB", "reserve": "40GB"}, "stage 2"),
+        ({"memory": "24GiB"}, "stage 3"),
+        ({"memory": "16GB", "devices": 2}, "stage 2, offload"),
+        ({"memory": "11GB", "devices": 2}, "stage 3, offload"),
+        ({"memory": "115GB", "devices": 1, "dtype": "fp16", "reserve": "2GB"}, "DDP"),
+    ],
+)
+def test_the_fastest_setting_that_fits_is_recommended(options, name):
+    result = plan("7B", **{"devices": 8, **options})
+    assert result.recommended.name == name
+    assert f"Trainer(strategy={result.recommended.strategy})" in str(result)
+    assert "Activations are not counted" in str(result)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_recommended_strategies_exist(dtype):
+    from lightning.pytorch.strategies import StrategyRegistry
+
+    from lightning_shard import GroupShardedStrategy
+
+    for option in plan(1000, dtype=dtype).options[1:]:
+        chosen = eval(option.strategy, {"GroupShardedStrategy": GroupShardedStrategy})
+        chosen = StrategyRegistry.get(chosen) if isinstance(chosen, str) else chosen
+        assert (f"stage {chosen.stage}", chosen.settings.offload) == (option.name[:7], option.offload)
+        assert (chosen.dtype or "fp32") == dtype
+
+
+def test_an_impossible_request_gets_the_fewest_devices():
+    def fitting(devices, offload):
+        options = plan("13B", devices, "16GB", host_memory="32GB").options
+        return any(option.fits for option in options if option.offload == offload)
+
+    result = plan("13B", 1, "16GB", host_memory="32GB")
+    assert result.recommended is None
+    assert result.fewest_devices_with_offload == 7  # 208 GB on hosts of 32 GB a rank
+    for fewest, offload in ((result.fewest_devices, False), (7, True)):
+        assert fitting(fewest, offload) and not fitting(fewest - 1, offload)
+    assert f"would do is {result.fewest_devices}." in str(result)
+
+
+def test_a_device_smaller_than_a_layer_is_never_enough():
+    result = plan("7B", 8, "1GB")
+    assert (result.fewest_devices, result.fewest_devices_with_offload) == (None, None)
+    assert "tensor parallelism" in str(result)
+
+
+def test_planning_leaves_the_model_alone():
+    model = Net()
+    before = {name: (param.data_ptr(), param.dtype) for name, param in model.named_parameters()}
+    plan(model, 4, "1GB")
+    assert before == {name: (param.data_ptr(), param.dtype) for name, param in model.named_parameters()}
+    assert not any(vars(param) for param in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(
+            ({"model": count}, "not a parameter count")
+            for count in (0, -5, 1.5, True, None, "7G", "1,5B", float("nan"))
+        ),
+        ({"model": nn.ReLU()}, "ReLU has no parameters"),
+        ({"devices": 0}, "devices=0"),
+        ({"memory": "80"}, "with its unit"),
+        ({"memory": -1}, "not a size"),
+        ({"memory": "1GB", "reserve": "2GB"}, "leaves no room"),
+        ({"reserve": "2GB"}, "needs a device's memory"),
+        ({"dtype": "int8"}, "'bf16', 'fp16', 'fp32'"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        plan(**{"model": 1000, **arguments})

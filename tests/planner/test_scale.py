@@ -1,0 +1,109 @@
+"""What the scale benchmark claims, at a small size."""
+
+import argparse
+import collections
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks import scale, scale_measure, scale_simulate
+from benchmarks.scale_measure import Block, sharded, step
+from lightning_shard import plan
+from lightning_shard.engine import collectives
+from lightning_shard.engine.engine import engine_of
+from tests import ranks
+from tests.training import STAGES
+
+WIDTH = 64
+
+
+def warmed_up(stage, **options):
+    model = nn.Sequential(*(Block(WIDTH, 16) for _ in range(4)))
+    optimizer = sharded(model, stage, bucket_size=16 * (WIDTH + 1) * WIDTH, **options)
+    for _ in range(3):
+        step(model, optimizer, WIDTH, half="dtype" in options)
+    return model, optimizer
+
+
+def check_steady_allocations():
+    # Half a shard in bf16: several times any tensor of the model, and less than any buffer of a bucket.
+    limit = 16 * WIDTH * WIDTH // 2
+    cases = [(stage, {"dtype": "bf16"}) for stage in STAGES]
+    cases += [(2, {}), (3, {"dtype": "bf16", "offload": True}), (2, {"dtype": "bf16", "reduce_dtype": "bf16"})]
+    for stage, options in cases:
+        model, optimizer = warmed_up(stage, **options)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+            step(model, optimizer, WIDTH, half="dtype" in options)
+            torch.empty(limit, dtype=torch.uint8)  # shows that the trace would see one
+        events = trace.profiler.kineto_results.events()
+        large = [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() >= limit]
+        assert large == [limit], (stage, options, large)
+
+
+def test_a_steady_step_allocates_nothing_bucket_sized():
+    ranks.run(2, check_steady_allocations)
+
+
+def check_no_growth():
+    gc.freeze()
+    for stage in STAGES:
+        gain = scale_measure.growth(20, stage)
+        assert gain["tensor_bytes"] == 0 and gain["objects"] < 15, (stage, gain)
+
+
+def test_steps_leave_nothing_behind():
+    ranks.run(2, check_no_growth)
+
+
+def check_traffic():
+    counts = collections.Counter()
+
+    def counting(function, count):
+        def call(*args, **kwargs):
+            counts.update(count(*args))
+            return function(*args, **kwargs)
+
+        return call
+
+    collectives.uses_native_collectives = lambda device: True
+    for name in ("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor"):
+        if hasattr(dist, name):
+            sent = lambda out, source: {"calls": 1, "bytes": abs(out.nbytes - source.nbytes)}  # noqa: E731
+            setattr(dist, name, counting(getattr(dist, name), sent))
+    dist.all_reduce = counting(dist.all_reduce, lambda tensor: {"calls": 1})
+    for stage in STAGES:
+        model, optimizer = warmed_up(stage, dtype="bf16")
+        counts.clear()
+        step(model, optimizer, WIDTH, half=True)
+        layouts = [bucket.layout for bucket in engine_of(model).buckets]
+        claimed = scale_simulate.traffic(layouts, 2)
+        spared = claimed.collectives - counts["calls"]  # at stage 3, units that are still there when backward begins
+        assert 0 <= spared <= (2 if stage == 3 else 0), (stage, claimed, counts)
+        assert counts["bytes"] == claimed.sent_bytes - spared * layouts[-1].size
+
+
+def test_simulated_traffic_equals_that_of_real_ranks():
+    ranks.run(2, check_traffic)
+
+
+@pytest.mark.parametrize("count", [8, 4096])
+def test_llama_8b_has_little_padding_and_the_planned_bytes(count):
+    model = scale_simulate.llama(*scale_simulate.LLAMAS["8B"])
+    planned = plan(model, count)["stage 3"].device_bytes - sum(buffer.nbytes for buffer in model.buffers())
+    result = scale_simulate.simulate(model, count, stage=3)
+    assert 0 <= result["padding"] < 0.01
+    assert result["bytes"] == planned
+
+
+def report_rows():
+    gc.freeze()
+    arguments = argparse.Namespace(tensors=[20], steps=3)
+    return [scale.MEASURED[name](arguments).count("\n| ") for name in ("tensors", "growth")]
+
+
+def test_the_report_has_a_row_for_each_setting():
+    assert ranks.run(2, report_rows)[0] == [2 + 4, 2 + 3]
