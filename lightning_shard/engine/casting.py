@@ -6,6 +6,8 @@ given fp32 weights or inputs as needed. The hooks hold no state, so they do no h
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,9 @@ from lightning_shard.engine.settings import PrecisionSettings
 
 _SOURCE = "_lightning_shard_promoted_from"
 _HOOK_KEY = -2
+_HALF_DTYPE = re.compile(r"BFloat16|Half|bfloat16|float16")
+_MISMATCH = re.compile(r"dtype|type|Float\b")
+_NOT_AUTOCAST = (nn.EmbeddingBag, nn.Bilinear)  # autocast does not give their inputs the weights' dtype on every device
 
 
 def install_casts(root: nn.Module, precision: PrecisionSettings, device: torch.device) -> list[Callable[[], None]]:
@@ -36,6 +41,19 @@ def install_casts(root: nn.Module, precision: PrecisionSettings, device: torch.d
             before = _Casts(device.type, half, False).before_block
             removers.append(torch_private.add_forward_hooks(module, _HOOK_KEY, before, _leave_output))
     return removers
+
+
+def hint_at_keep_fp32(error: BaseException | None, module: nn.Module | None = None) -> None:
+    """Adds the remedy to torch's complaint about mixed dtypes. `module` is the one that failed, if that is known."""
+    text = str(error)
+    is_mismatch = _HALF_DTYPE.search(text) and _MISMATCH.search(text) and "keep_fp32" not in text
+    if error is not None and type(error) in (RuntimeError, TypeError, ValueError) and is_mismatch:
+        named = "..." if module is None else repr(type(module).__name__)
+        hint = (
+            "The model's weights are in a half dtype, and autocast does not cover this op. Name the module that needs "
+            f"fp32 in GroupShardedPrecision(keep_fp32=[{named}]), or pass level='O1'."
+        )
+        error.args = (f"{text}\n{hint}",)
 
 
 def _leave_output(module: nn.Module, args: Any, output: Any) -> None:
@@ -62,7 +80,7 @@ class _Casts:
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.is_autocast_enabled(self.device_type):
-            if self.promote or not self._has_half_weights(module):
+            if (self.promote and not isinstance(module, _NOT_AUTOCAST)) or not self._has_half_weights(module):
                 return None
             return _cast((args, kwargs), torch.float32, self.half)
         if not self._has_half_weights(module):
@@ -86,6 +104,8 @@ class _Casts:
         return None
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if output is None and not torch.compiler.is_compiling() and self._has_half_weights(module):
+            hint_at_keep_fp32(sys.exc_info()[1], module)  # the hook runs after a failure too
         if torch.is_autocast_enabled(self.device_type):
             if self.promote or self._has_half_weights(module):
                 return None

@@ -72,7 +72,7 @@ class FrozenWatch:
     def check(self) -> None:
         for member, seen in self._versions.items():
             self._versions[member] = version = member.param._version
-            if seen is not None and version != seen:
+            if seen is not None and (version != seen or member.moved is not None):
                 self._edits[member] += 1
                 if self._edits[member] > _EDITS_ALLOWED:
                     raise RuntimeError(

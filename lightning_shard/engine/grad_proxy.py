@@ -91,7 +91,7 @@ class GradientProxy(Tensor):
 
 class _NoSecondOrder(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, gradient: Gradient) -> Tensor:
+    def forward(ctx: Any, param: Tensor, gradient: Gradient) -> Tensor:
         ctx.name = gradient.member.name
         return GradientProxy(gradient)
 
@@ -107,7 +107,7 @@ def proxy_for(gradient: Gradient) -> Tensor:
     if not gradient.has_graph:
         return GradientProxy(gradient)
     with torch.enable_grad():
-        return _NoSecondOrder.apply(torch.empty(0, requires_grad=True), gradient)
+        return _NoSecondOrder.apply(gradient.member.param, gradient)
 
 
 def gradient_behind(tensor: Tensor | None) -> Gradient | None:

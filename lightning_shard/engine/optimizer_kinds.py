@@ -19,7 +19,8 @@ EVEN_CUT = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad),
     *(optim.Adadelta, optim.Rprop, optim.ASGD, DistributedFusedLamb),
 )
-_PROBE_SIZES = (1, 4, 16, 1, 4, 16, 1, 4, 16, 1, 2**20)  # of each step's gradients; the last is above any clipping limit
+# Of each step's gradients. The last is above any clipping limit.
+_PROBE_SIZES = (1, 4, 16, 1, 4, 16, 1, 4, 16, 1, 2**20)
 _PROBE_LENGTH = 8
 
 

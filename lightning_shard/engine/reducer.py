@@ -78,11 +78,11 @@ class Reducer:
     def send(self, index: int) -> None:
         """Collective."""
         store = self.stores[index]
-        self._await_all_but(1)
+        self.await_all_but(1)
         self._open.pop(store, None)
         self._in_flight.append(store.send())
         if not self._context.settings.overlap:
-            self._await_all_but(0)
+            self.await_all_but(0)
 
     @torch.no_grad()
     def agree(self, finish: bool) -> None:
@@ -102,9 +102,13 @@ class Reducer:
             self._clip_locally()
         for store in reversed(unsent):
             self.send(store.index)
-        self._await_all_but(0)
+        self.await_all_but(0)
         if finish:
             self._finish({store: fact for store, fact in of_store.items() if fact & (_USED | _PRESENT)})
+
+    def await_all_but(self, count: int) -> None:
+        while len(self._in_flight) > count:
+            self._in_flight.popleft().wait()
 
     def end_step(self) -> None:
         self.factors.forget_products()
@@ -142,11 +146,7 @@ class Reducer:
             return
         while self._open and sum(each.bucket.layout.size for each in (store, *self._open)) > self._open_limit:
             self._ask(Request.REDUCE, next(iter(self._open)).index, "backward")
-        self._await_all_but(1)
-
-    def _await_all_but(self, count: int) -> None:
-        while len(self._in_flight) > count:
-            self._in_flight.popleft().wait()
+        self.await_all_but(1)
 
     def _clip_locally(self) -> None:
         """For LAMB's `clip_after_allreduce=False`, at stage 1, where a rank's own gradient is whole until now."""

@@ -14,14 +14,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torchmetrics import Metric
 
+from lightning_shard.engine.casting import hint_at_keep_fp32
 from lightning_shard.engine.engine import Engine
 from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.half_copies import HalfCopyWatch
 from lightning_shard.plugin.on_masters import held_by, run_callbacks_on_masters
 
 _REQUEUE, _TERMINATE = 1, 2
-_HALF_DTYPE = re.compile(r"BFloat16|Half|bfloat16|float16")
-_MISMATCH = re.compile(r"dtype|type|Float\b")
 _OF_DDP = "'(module|no_sync|require_backward_grad_sync|register_comm_hook|join)'"
 
 
@@ -60,7 +59,8 @@ class RunHooks:
         """Wakes the other ranks, once for each exception."""
         if error is not self._failure:
             self._failure = error
-            self._hint_at_keep_fp32(error)
+            if self._engine.settings.precision.weight_dtype is not None:
+                hint_at_keep_fp32(error)
             self._hint_at_missing_wrapper(error)
             if not isinstance(error, SIGTERMException):  # all ranks have agreed on that one
                 self._control.network.fail_with(error)
@@ -128,15 +128,3 @@ class RunHooks:
                 f"{error}. With GroupShardedStrategy, trainer.model is the module itself, with no DDP wrapper. Use "
                 "trainer.lightning_module for `.module`, and trainer.strategy.block_backward_sync() for `.no_sync()`.",
             )
-
-    def _hint_at_keep_fp32(self, error: BaseException) -> None:
-        text = str(error)
-        is_mismatch = (
-            type(error) in (RuntimeError, TypeError, ValueError) and _HALF_DTYPE.search(text) and _MISMATCH.search(text)
-        )
-        if is_mismatch and self._engine.settings.precision.weight_dtype is not None and "keep_fp32" not in text:
-            hint = (
-                f"The model's weights are {self._engine.settings.precision.dtype}, and autocast does not cover this "
-                "op. Name the module that needs fp32 in GroupShardedPrecision(keep_fp32=[...]), or pass level='O1'."
-            )
-            error.args = (f"{text}\n{hint}",)
