@@ -158,6 +158,15 @@ class Network:
         self._groups[partition, host] = weakref.ref(group)
         if host:
             self._prefix = f"lightning_shard/{group.group_name}/"
+        self._await_all_connected()
+
+    def _await_all_connected(self) -> None:
+        """A rank that went on, and failed at once, would close connections that another is still making."""
+        store, key = torch_private.default_store(), f"{self._prefix}connected"
+        turn, earlier = divmod(store.add(key, 1) - 1, self.size)
+        if earlier == self.size - 1:
+            store.set(f"{key}/{turn}", "")
+        store.wait([f"{key}/{turn}"])
 
     def _alive(self, reference: weakref.ref[dist.ProcessGroup]) -> dist.ProcessGroup:
         group = reference()

@@ -202,8 +202,14 @@ class CheckpointingStrategy(DDPStrategy):
         """Without a process group, as in the parent of spawned ranks, this process is on its own."""
         if self.control is None or not self.control.network.current:
             return alone
-        self.control.meet(purpose)
-        return self.control.all_gather_object
+        control = self.control
+        control.meet(purpose)
+
+        def exchange(value: Any) -> list[Any]:
+            control.meet(purpose)  # to pickle a module among the hyperparameters, rank 0 needs the others' shards
+            return control.all_gather_object(value)
+
+        return exchange
 
     def _settled(self, path: PathLike) -> str:
         if self._writer is not None:

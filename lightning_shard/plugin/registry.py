@@ -7,6 +7,7 @@ import importlib.util
 from typing import Any, NoReturn
 
 from lightning.pytorch.strategies import StrategyRegistry
+from lightning_utilities.core import rank_zero
 
 from lightning_shard.plugin.strategy import GroupShardedStrategy
 
@@ -29,7 +30,9 @@ def register() -> None:
         description = f"GroupShardedStrategy({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
         StrategyRegistry.register(name, GroupShardedStrategy, description, override=True, **arguments)
     if importlib.util.find_spec("pytorch_lightning") is not None:
+        logger = rank_zero.log  # type: ignore[attr-defined]
         other_registry = importlib.import_module("pytorch_lightning.strategies").StrategyRegistry
+        rank_zero.log = logger  # type: ignore[attr-defined]  # that import sends Lightning's messages to its own
         for name in NAMES:
             other_registry.register(name, _refuse_other_package, override=True)
 
