@@ -12,14 +12,21 @@ from benchmarks.gpu_checks import parity, report, run
 from tests import ranks
 
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
+# torchmetrics and Lightning decide what to import from the installed metadata, so that is hidden too.
+HIDE_PACKAGES = """
+import sys
+from importlib.metadata import Distribution
+
+hidden = "transformers peft jsonargparse safetensors psutil hypothesis matplotlib pandas scipy".split()
+sys.modules.update(dict.fromkeys(hidden))
+find = Distribution.from_name
+Distribution.from_name = lambda name: find(f"absent-{name}" if name in hidden else name)
+"""
 
 
 def gpu_check(folder, *arguments):
     """Runs the script from another folder, with no GPU, and without the packages that it promises not to need."""
-    (folder / "sitecustomize.py").write_text(
-        "import sys\nsys.modules.update(dict.fromkeys("
-        "['transformers', 'peft', 'jsonargparse', 'safetensors', 'psutil', 'hypothesis', 'matplotlib', 'pandas']))\n"
-    )
+    (folder / "sitecustomize.py").write_text(HIDE_PACKAGES)
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(folder)}
     command = [sys.executable, SCRIPT, "--out", folder / "out", *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
