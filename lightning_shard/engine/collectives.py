@@ -6,7 +6,7 @@ point to point. Other backends use their native collectives, in place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from itertools import pairwise
@@ -69,12 +69,12 @@ def gather(mesh: Mesh, flat: Tensor, bounds: Sequence[int]) -> Transfer:
         return Transfer(mesh)
     with record_function("lightning_shard::gather"):
         raw = flat.view(torch.uint8)  # bytes travel on every backend, whatever the dtype
-        shards = _split(raw, [bound * flat.itemsize for bound in bounds])
+        shards = _Shards(raw, bounds, flat.itemsize)
         own = shards[mesh.shard]
         if not uses_native_collectives(flat.device):
             works = [dist.irecv(shards[p], group=group, group_src=p) for p in _peers(mesh, -1) if shards[p].numel()]
             works += [dist.isend(own, group=group, group_dst=p) for p in _peers(mesh, 1) if own.numel()]
-        elif _equal(shards):
+        elif shards.equal:
             all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             works = [all_gather(raw, own, group=group, async_op=True)]
         else:
@@ -99,7 +99,7 @@ def reduce(
     Only the wire has the `wire` dtype: sums are done in that of `flat`. The rest of `flat` is undefined afterwards.
     """
     group = mesh.group(Over.SHARDS)
-    shards = _split(flat, bounds)
+    shards = _Shards(flat, bounds)
     own = shards[mesh.shard]
     native = uses_native_collectives(flat.device)
     terms = [] if into is None else [own]
@@ -112,7 +112,7 @@ def reduce(
     with record_function("lightning_shard::reduce"):
         if group is None or not flat.numel():
             works = []
-        elif native and wire == flat.dtype and _equal(shards):
+        elif native and wire == flat.dtype and shards.equal:
             reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             works = [reduce_scatter(own, flat, group=group, async_op=True)]
         elif native and wire == flat.dtype:
@@ -169,12 +169,23 @@ def broadcast(mesh: Mesh, flat: Tensor, over: Over) -> None:
         mesh.network.wait([dist.broadcast(flat.view(torch.uint8), group=group, group_src=0, async_op=True)])
 
 
-def _split(flat: Tensor, bounds: Sequence[int]) -> Sequence[Tensor]:
-    return flat.split([stop - start for start, stop in pairwise(bounds)])
+@dataclass(frozen=True)
+class _Shards:
+    """Views made on demand: a native collective needs one, and thousands would cost milliseconds a call."""
 
+    flat: Tensor
+    bounds: Sequence[int]
+    scale: int = 1  # elements of `flat` in one of `bounds`
 
-def _equal(shards: Sequence[Tensor]) -> bool:
-    return all(shard.numel() == shards[0].numel() for shard in shards)
+    def __getitem__(self, rank: int) -> Tensor:
+        return self.flat[self.bounds[rank] * self.scale : self.bounds[rank + 1] * self.scale]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[rank] for rank in range(len(self.bounds) - 1))
+
+    @property
+    def equal(self) -> bool:
+        return isinstance(self.bounds, range) or len({stop - start for start, stop in pairwise(self.bounds)}) == 1
 
 
 def _peers(mesh: Mesh, direction: int) -> list[int]:
