@@ -149,7 +149,8 @@ def check_sweep(stage):
         return [weakref.ref(each) for each in (runner, module, *engines, *runner.optimizers, *module.parameters())]
 
     def census():
-        gc.collect()
+        while gc.collect():  # a failed step's graph goes first, and only then what it held
+            pass
         tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
         return len(tensors), len(dist.distributed_c10d._world.pg_map), len(os.listdir("/proc/self/fd"))
 
