@@ -125,7 +125,7 @@ def mark_sigterm(trainer: Trainer) -> None:
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:
-    return trainer._val_check_time_interval is not None
+    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
 
 
 def traces(logger: Any) -> bool:

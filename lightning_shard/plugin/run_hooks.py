@@ -47,7 +47,7 @@ class RunHooks:
             wrappers["validation is due"] = self._on_any_rank
         for name, wrapper in wrappers.items():
             undo.enter_context(lightning_private.wrapped(*lightning_private.seam(trainer, name), wrapper))
-        for metric in held_by(trainer, Metric):
+        for metric in held_by(trainer, Metric):  # type: ignore[type-abstract]
             if metric.process_group is None:
                 undo.enter_context(lightning_private.wrapped(metric, lightning_private.METRIC_SYNC, self._metric_sync))
         run_callbacks_on_masters(trainer, undo)
