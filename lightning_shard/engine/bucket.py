@@ -123,12 +123,15 @@ class Bucket:
                 self.weight_shard.copy_(self.master)
 
     @torch.no_grad()
-    def current_shard(self) -> Tensor:
-        """The exact shard as the user would see it now, with every kind of edit."""
+    def current_shard(self, widen: bool = True) -> Tensor:
+        """The exact shard as the user would see it now, with every kind of edit.
+
+        With `widen` it has the master's dtype on every rank, also on one that keeps a half copy alone.
+        """
         self.absorb_edits()
         shard = self.exact
         elsewhere = [(member, moved) for member in self.members if (moved := _memory_elsewhere(member)) is not None]
-        if elsewhere or shard.dtype != self.kind.master_dtype:
+        if elsewhere or (widen and shard.dtype != self.kind.master_dtype):
             shard = shard.to(self.kind.master_dtype, copy=True)
         for member, memory in elsewhere:
             piece = member.piece_of_local(memory).to(shard.device)

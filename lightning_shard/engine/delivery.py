@@ -18,8 +18,7 @@ Form = Literal["everywhere", "rank 0", "sharded"]
 def deliver(bucket: Bucket, shard: Tensor, members: list[Member], form: Form, dtype: torch.dtype) -> list[Tensor]:
     """The whole values of some of a bucket's members, from this rank's `shard` of them. Collective."""
     if form == "sharded":
-        shard = shard if shard.dtype == dtype else shard.to("cpu", dtype)
-        return [sharded_value(member, member.piece_of(shard)) for member in members]
+        return [sharded_value(member, member.piece_of(shard), dtype) for member in members]
     flat = bucket.gather_whole(shard)
     wanted = form == "everywhere" or bucket.mesh.network.rank == 0
     values = []
@@ -30,8 +29,8 @@ def deliver(bucket: Bucket, shard: Tensor, members: list[Member], form: Form, dt
     return values
 
 
-def sharded_value(member: Member, piece: Tensor) -> ShardedValue:
-    return ShardedValue(member.global_shape, piece.dtype, member.boxes(piece) if member.bucket.counted else [])
+def sharded_value(member: Member, piece: Tensor, dtype: torch.dtype | None = None) -> ShardedValue:
+    return ShardedValue(member.global_shape, dtype or piece.dtype, member.boxes(piece) if member.bucket.counted else [])
 
 
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -35,7 +35,7 @@ def collect(model: nn.Module, form: Form) -> dict[str, Any]:
     """The model's own `state_dict`, with its hooks and overrides, run over the exact values. Collective."""
     values: dict[int, Tensor] = {}
     for bucket, members in _by_bucket(model.parameters(), "a state_dict of the whole model").items():
-        shard = bucket.current_shard()
+        shard = bucket.current_shard(widen=form != "sharded")
         for member, value in zip(members, deliver(bucket, shard, members, form, bucket.kind.saved_dtype), strict=True):
             values[id(member.param)] = nn.Parameter(value, member.param.requires_grad)
     with contextlib.ExitStack() as stack:

@@ -19,6 +19,7 @@ class ShardedValue(Tensor):
     """A whole tensor of which this rank holds `boxes`: pairs of a corner in the whole and the values there.
 
     Over all ranks every element lies in exactly one box. Aliases (tied weights) share one `boxes` list.
+    Boxes may have another dtype than the value: they are cast one at a time, as they are written.
     """
 
     boxes: list[tuple[Index, Tensor]]

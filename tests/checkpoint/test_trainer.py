@@ -1,5 +1,6 @@
 """What people do with checkpoints through the Trainer."""
 
+import ctypes
 import os
 import threading
 import time
@@ -205,11 +206,15 @@ def _memory_of_a_sharded_save(stage):
 
     def measure(runner, module):
         runner.save_checkpoint("warm.ckpt", weights_only=True)
+        ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would hide new copies
         added.append(memory_added(lambda: runner.save_checkpoint("a.ckpt")))
 
-    plan = strategy(stage, bucket_size=2**18, **SHARDED)
-    module = Module(Net(width=384, depth=10), adamw)
+    plan = strategy(stage, bucket_size=2**18, dtype="bf16", **SHARDED)
+    module = Module(Net(width=384, depth=16), adamw)
+    module.net.blocks[4:].bfloat16().float().requires_grad_(False)  # held in bf16 alone, and saved in fp32
+    frozen = module.net.blocks[-1].up.weight.detach().clone()
     trainer(plan, callbacks=[LambdaCallback(on_train_end=measure)]).fit(module, loader(batches(1)))
+    assert_same(load_checkpoint("a.ckpt")["state_dict"]["net.blocks.15.up.weight"], frozen)
     return added[0], sum(param.nbytes for param in module.net.blocks[0].parameters())
 
 
