@@ -250,9 +250,8 @@ def test_a_teacher_averaged_by_hand_moves_as_in_fp32_or_an_error_names_keep_fp32
     expected = distil(Ordinary(model := Pair(frozen), sgd(model.parameters())), AVERAGES["data"])
     for stage in STAGES:
         for name, average in AVERAGES.items():
-            with naming(f"stage {stage}, {name}"):
-                with pytest.raises(RuntimeError, match=r"keep_fp32=\['teacher'\]"):
-                    distil(Sharded(stage, Pair(frozen), dtype="bf16"), average)
+            with naming(f"stage {stage}, {name}"), pytest.raises(RuntimeError, match=r"keep_fp32=\['teacher'\]"):
+                distil(Sharded(stage, Pair(frozen), dtype="bf16"), average)
         moved = distil(Sharded(stage, Pair(frozen), dtype="bf16", keep_fp32=["teacher"]), AVERAGES["data"])
         assert (moved - expected).norm() < torch.finfo(torch.bfloat16).eps * expected.norm()
 
