@@ -107,10 +107,15 @@ def _fate(ctx: Any, position: int) -> str:
 def _goes_to_main_grad(ctx: Any, position: int) -> bool:
     """Not if anyone else is to see the gradient: a hook, `autograd.grad`, or a second derivative."""
     member = ctx.members[position - 1]
-    if member is None or member_of(member.param) is not member or torch.is_grad_enabled():
+    if member is None or torch.is_grad_enabled():
         return False
     unobserved = torch_private.gradient_hook_count(member.param) == OWN_HOOKS
-    return unobserved and member.param.requires_grad and _fate(ctx, position) == "accumulated"
+    return (
+        unobserved
+        and member_of(member.param) is not None
+        and member.param.requires_grad
+        and _fate(ctx, position) == "accumulated"
+    )
 
 
 def _target(member: Member) -> tuple[Tensor, bool]:

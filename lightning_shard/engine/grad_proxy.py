@@ -68,7 +68,7 @@ class GradientProxy(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if isinstance(first, cls):
             if func in (aten.detach.default, aten.alias.default):
                 return cls(_current(first))

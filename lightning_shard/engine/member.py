@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -95,8 +95,8 @@ class Member(Transient):
         if not isinstance(value, DTensor):
             return read_box(value, self.corner, self.shape).detach()
         if isinstance(self.param, DTensor):
-            return value.detach().redistribute(placements=self.param.placements).to_local()
-        return value.detach().full_tensor()
+            return cast(DTensor, value.detach()).redistribute(placements=self.param.placements).to_local()
+        return cast(DTensor, value.detach()).full_tensor()
 
     def piece_of_local(self, local: Tensor) -> Tensor:
         if local.stride() != self.strides:

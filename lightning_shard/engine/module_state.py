@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def collect(model: nn.Module, form: Form) -> dict[str, Any]:
         state = model.state_dict()
     for key, value in state.items():
         if isinstance(value, DTensor):  # a buffer, or a parameter of a model that is no longer sharded
-            state[key] = value.to(value.device_mesh.device_type).full_tensor().cpu()
+            state[key] = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor().cpu()
     return state
 
 

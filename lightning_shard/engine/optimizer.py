@@ -46,7 +46,8 @@ class Sharding(Transient):
                 "would bypass. Use register_step_pre_hook and register_step_post_hook, or a subclass."
             )
         # Wrappers often leave out `Optimizer.__init__`.
-        for name, empty in (("state", defaultdict(dict)), *((hooks, OrderedDict()) for hooks in _STEP_HOOKS)):
+        empties: dict[str, Any] = {"state": defaultdict(dict), **{hooks: OrderedDict() for hooks in _STEP_HOOKS}}
+        for name, empty in empties.items():
             if not hasattr(optimizer, name):
                 setattr(optimizer, name, empty)
         self.optimizer = optimizer
@@ -61,7 +62,7 @@ class Sharding(Transient):
         self.members = {member.param: member for member in engine.members}
         vars(optimizer).pop("step", None)  # a scheduler's, bound to the stock method
         vars(optimizer)["_sharding"] = self
-        optimizer.__class__ = _sharded_class(self.stock)
+        optimizer.__class__ = _sharded_class(self.stock)  # type: ignore[arg-type]
         optimizer_state.shard_initial_state(self)
 
     def stock_step(self, loss: Any = None, **kwargs: Any) -> None:

@@ -127,7 +127,8 @@ class _Trial:
                 for param in params:
                     twins[param].grad = noise(param, step, size)
                 self._start = [twin.detach().clone() for twin in self._twins]
-                type(optimizer).step(clone, self._closure) if takes_closure(type(optimizer)) else clone.step()
+                closures: list[Any] = [self._closure] if takes_closure(type(optimizer)) else []
+                clone.step(*closures)
                 for param in params:
                     self.results[param].append(twins[param].detach().clone())
         except Exception as error:

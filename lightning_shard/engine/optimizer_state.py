@@ -112,7 +112,9 @@ def _join_whole_tensors(sharding: Sharding, table: Table, form: Form) -> Table:
             if not joined.get(index):
                 leaves = torch_private.tree_leaves(table.get(index))
                 own = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim)
-                joined[index] = torch_private.tree_map_only(_Outline, lambda o, a=owner, b=own: share(o, a, b), state)
+                joined[index] = torch_private.tree_map_only(
+                    _Outline, partial(share, owner=owner, own_tensors=own), state
+                )
     return dict(sorted(joined.items()))
 
 

@@ -26,9 +26,9 @@ class Pool:
             else:
                 # Buffers that are a little too small make way, or a model of many sizes would keep one of each.
                 self._free = [storage for storage in self._free if not needed < 2 * storage.nbytes() < 2 * needed]
-                storage = torch.empty(needed, dtype=torch.uint8, device=self.device, pin_memory=self.pinned)
-                storage = storage.untyped_storage()
-            return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, (numel,))
+                fresh = torch.empty(needed, dtype=torch.uint8, device=self.device, pin_memory=self.pinned)
+                storage = fresh.untyped_storage()
+            return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, (numel,), (1,))
 
     def give(self, buffer: Tensor) -> None:
         """Transfers of the buffer must have been awaited."""

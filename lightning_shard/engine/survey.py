@@ -35,7 +35,7 @@ class Role:
 @dataclass(frozen=True)
 class Survey:
     members: list[Member]
-    left_alone: list[Tensor]  # frozen tensor subclasses, such as quantised weights: they stay whole, as they are
+    left_alone: list[nn.Parameter]  # frozen tensor subclasses, such as quantised weights: they stay whole, as they are
     units: UnitPlan | None
 
 

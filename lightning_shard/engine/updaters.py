@@ -198,7 +198,7 @@ def _on_master(member: Member, optimizers: list[Optimizer]) -> Iterator[None]:
 def _copy_kept(member: Member, optimizers: list[Optimizer], address: int | None) -> None:
     """State may be the very gradient, or the old weight. Unsharded that memory is left to it; here it is reused."""
     for optimizer in optimizers:
-        state = optimizer.state.get(member.param)
+        state = optimizer.state.get(member.param, {})
         for key, value in state.items() if isinstance(state, dict) else ():
             if type(value) is Tensor and value.layout == torch.strided and value.data_ptr() == address:
                 state[key] = value.clone()

@@ -103,7 +103,7 @@ def check_choice_of_units():
         f"blocks.{index}.{layer}.weight" for index in range(3) for layer in ("up", "down")
     }
     assert all((unit is None) == ("norm" in name) for name, unit in units(replicated_classes=["LayerNorm"]).items())
-    with pytest.raises(ValueError, match="unit_classes names 'Blok'.*Block"):
+    with pytest.raises(ValueError, match=r"unit_classes names 'Blok'.*Block"):
         units(unit_classes=["Blok"])
 
 
