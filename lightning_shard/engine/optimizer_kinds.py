@@ -135,7 +135,7 @@ class _Trial:
             self.error = error
         self.was_random = not torch.equal(random_state, _random_state(device))
 
-    def _closure(self) -> Tensor:
+    def _closure(self) -> Any:
         self.reevaluated |= not all(map(_same, self._start, (twin.detach() for twin in self._twins)))
         return sum((twin.detach().square().sum() for twin in self._twins), torch.ones(())).requires_grad_()
 
