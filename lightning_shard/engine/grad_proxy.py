@@ -193,8 +193,6 @@ def _multiply(gradient: Gradient, by: Any) -> Any:
         return NotImplemented
     if _finished(gradient):
         gradient.multiply(by)
-        if gradient.whole is not None:
-            gradient.whole.mul_(by)
     return None
 
 

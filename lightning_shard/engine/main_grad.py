@@ -87,6 +87,8 @@ class Gradient:
         factors = self.store.factors
         self.factor, self.raw_factor = factors.product(self.factor, by), factors.product(self.raw_factor, by)
         self.multiplications += 1
+        if self.whole is not None:
+            self.whole.mul_(by)
         self.keep_loan_true()
 
     def clamp(self, low: float | None, high: float | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.profiler import record_function
 
 from lightning_shard.engine import collectives, updaters
 from lightning_shard.engine.bucket import Bucket
+from lightning_shard.engine.grad_proxy import gradient_behind
 from lightning_shard.engine.main_grad import Gradient
 from lightning_shard.engine.optimizer_kinds import parameters_of
 from lightning_shard.engine.updaters import Work
@@ -50,8 +51,9 @@ def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
         engine.grad_norm = unclipped_squares.sqrt()
         if overflows:
             non_finite = torch.stack([non_finite, *overflows]).sum()
-        if isinstance(optimizer, DistributedFusedLamb) and not sharding.whole_cut:
-            _clip_for_lamb(optimizer, gradients, squares.sqrt())
+        lamb = optimizer if isinstance(optimizer, DistributedFusedLamb) and not sharding.whole_cut else None
+        if lamb is not None and lamb.max_grad_norm is not None and lamb.clip_after_allreduce:
+            _clip(gradients, squares.sqrt(), lamb.max_grad_norm)
         # The step's one read of the device. A rank's own factor may be at fault, so the ranks compare notes.
         skipped = bool(engine.mesh.control.union([int(non_finite.item() != 0)])[0])
         if not skipped:
@@ -137,8 +139,15 @@ def _totals(gradients: list[Gradient]) -> tuple[Tensor, Tensor, Tensor]:
     return squares, unclipped, flags
 
 
-def _clip_for_lamb(optimizer: DistributedFusedLamb, gradients: list[Gradient], norm: Tensor) -> None:
-    if optimizer.max_grad_norm is not None and optimizer.clip_after_allreduce:
-        factor = (optimizer.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-        for gradient in gradients:
-            gradient.multiply(factor)
+@torch.no_grad()
+def clip_by_norm(params: Iterable[Tensor], max_norm: float) -> None:
+    """torch's `clip_grad_norm_` for finished gradients, in a few ops a bucket where that takes several a tensor."""
+    gradients = [gradient for param in params if (gradient := gradient_behind(param.grad)) is not None]
+    if gradients:
+        _clip(gradients, _totals(gradients)[0].sqrt(), max_norm)
+
+
+def _clip(gradients: list[Gradient], norm: Tensor, max_norm: float) -> None:
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        gradient.multiply(factor)

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
-from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -20,6 +19,7 @@ from lightning_shard.engine.engine import Engine
 from lightning_shard.engine.loss_scale import LossScale
 from lightning_shard.engine.selection import Selector
 from lightning_shard.engine.settings import DTYPES, DtypeName, PrecisionSettings
+from lightning_shard.engine.update import clip_by_norm
 from lightning_shard.plugin import lightning_private
 
 _NAMES: dict[str, Any] = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}
@@ -134,16 +134,16 @@ class GroupShardedPrecision(HalfPrecision):
 
     @override
     @torch.compiler.disable
-    def clip_gradients(
-        self,
-        optimizer: Optimizer,
-        clip_val: int | float = 0.0,
-        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
-    ) -> None:
-        if clip_val > 0:
-            # This also lets a rank that reads gradients alone, in a hook, finish before any is changed.
-            self._engine.finish_gradients("gradient clipping")
-        super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        # Meeting first also lets a rank that reads gradients alone, in a hook, finish before any is changed.
+        self._engine.finish_gradients("gradient clipping")
+        clip_by_norm(self.main_params(optimizer), clip_val)
+
+    @override
+    @torch.compiler.disable
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self._engine.finish_gradients("gradient clipping")
+        super().clip_grad_by_value(optimizer, clip_val)
 
     @override
     def state_dict(self) -> dict[str, Any]:
