@@ -78,7 +78,7 @@ def _buffer(
 def add_weight_grad(x: Tensor, dout: Tensor, dweight: Tensor, *, overwrite: bool, may_round: bool = True) -> None:
     """`dweight[out, in] += dout[rows, out]ᵀ·x[rows, in]`. `dweight` is fp32 or of the inputs' dtype, with any strides.
 
-    With `may_round`, the torch path rounds a product of half inputs to their dtype before adding it, like autograd.
+    With `may_round`, the torch path may round a product of half inputs to their dtype before adding it, like autograd.
     """
     if x.numel() == 0 or dout.numel() == 0:
         if overwrite:
@@ -101,7 +101,8 @@ def _weight_with_cublas(x: Tensor, dout: Tensor, dweight: Tensor, overwrite: boo
 
 def _weight_with_torch(x: Tensor, dout: Tensor, dweight: Tensor, overwrite: bool, may_round: bool) -> None:
     dtype = x.dtype
-    if not may_round and dweight.dtype != dtype:
+    # Where the product is made in fp32 anyway, rounding it would only cost two more passes.
+    if (not may_round or gains_from_fp32(x, dweight)) and dweight.dtype != dtype:
         torch.addmm(dweight, dout.T.to(dweight.dtype), x.to(dweight.dtype), beta=0 if overwrite else 1, out=dweight)
         return
     working = torch.float32 if _faster_in_fp32(x) else dtype
@@ -111,7 +112,7 @@ def _weight_with_torch(x: Tensor, dout: Tensor, dweight: Tensor, overwrite: bool
     for block, columns in zip(dweight.split(rows), dout.split(rows, dim=1), strict=True):
         product = scratch("product", block.numel(), working, x.device).view(block.shape)
         torch.mm(columns.to(working).T, x, out=product)
-        if working != dtype:  # Rounded all the same, so that results do not depend on the kind of CPU.
+        if working != dtype:
             product = scratch("product", block.numel(), dtype, x.device).view(block.shape).copy_(product)
         accumulate(block, product, overwrite=overwrite)
 

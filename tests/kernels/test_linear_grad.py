@@ -102,6 +102,12 @@ def test_a_cpu_rounds_the_product_once_as_autograd_does(either_cpu):
     assert dweight.item() == 256.25
 
 
+def test_a_large_product_that_is_made_in_fp32_is_not_rounded(either_cpu):
+    ones, dweight = torch.ones(257, 128, dtype=torch.bfloat16), torch.full((128, 128), 0.25)
+    add_weight_grad(ones, ones, dweight, overwrite=False)
+    assert dweight.unique().item() == (256.25 if linear_grad.cpu_multiplies(torch.bfloat16) else 257.25)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_matmul(either_cpu, dtype):
     shapes = [(8, 150), (150, 120), (120,)]
