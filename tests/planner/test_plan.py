@@ -49,7 +49,9 @@ def measure(name, dtype, frozen, make_optimizer, moments):
     with torch.device("meta"):
         planned = plan(build(frozen), dist.get_world_size(), moments=moments, persist_below=100, **options)
     model = build(frozen)
-    optimizer = shard_optimizer(model, make_optimizer(model.parameters()), **options, **SETTINGS[name])
+    # gloo's thread may hold the copy of the buffers that a step broadcasts for a moment after the step.
+    options |= {**SETTINGS[name], "sync_buffers": False}
+    optimizer = shard_optimizer(model, make_optimizer(model.parameters()), **options)
     train(model, optimizer, dtype == "bf16")
     engine = engine_of(model)
     pooled = sum(storage.nbytes() for storage in engine.context.device_pool._free)
