@@ -38,7 +38,7 @@ class Traffic:
 
 def traffic(layouts, shards):
     """What a rank takes part in during a step of one micro-batch. For stage 3 it is an upper bound."""
-    collectives, moved = 1, 0  # the one is the all-reduce of the norms
+    collectives, moved = 2, 0  # the all-reduces of the norms and of the skip flag
     for layout in layouts:
         gathers = 1 if layout.kind.unit is None else 2
         collectives += 1 + gathers

@@ -42,6 +42,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def _take_gpu(rank, world):
+    if world > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU unless they seem to be on different hosts. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(NODE_RANK=str(rank), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
 def _rank_main(rank, world, environment, folder, backend, pipe, function, args, kwargs):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.chdir(folder)
@@ -51,7 +59,7 @@ def _rank_main(rank, world, environment, folder, backend, pipe, function, args, 
     )
     try:
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            _take_gpu(rank, world)
         if backend:
             with patient_threads():
                 dist.init_process_group(backend, rank=rank, world_size=world)

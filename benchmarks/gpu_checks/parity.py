@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 
@@ -160,7 +161,8 @@ def _fit(model, make_optimizer, device, dtype, options, scale) -> tuple[dict, No
         strategy=GroupShardedStrategy(**options),
         plugins=[GroupShardedPrecision(dtype, **scale), LightningEnvironment()],
         accelerator=device.type,
-        devices=dist.get_world_size(),
+        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        num_nodes=dist.get_world_size() // int(os.environ["LOCAL_WORLD_SIZE"]),
         accumulate_grad_batches=MICRO_BATCHES,
         gradient_clip_val=MAX_NORM,
         max_epochs=1,

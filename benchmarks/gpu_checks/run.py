@@ -32,7 +32,8 @@ def check_all(device_type: str, world: int, out: Path) -> bool:
     print(f"Kernel tests and training parity, on {world} {device_type} rank(s)...", flush=True)
     with ThreadPoolExecutor(1) as pool:
         tests = pool.submit(kernel_tests, device_type)
-        training = on_ranks(parity.rows, device_type, world, CORRECTNESS_LIMIT)
+        # On a lone GPU two ranks take turns, so that there is something to shard and to send.
+        training = on_ranks(parity.rows, device_type, max(world, 2), CORRECTNESS_LIMIT)
     sections = {"Kernel tests": tests.result(), "Training parity": training}
     print("Kernel times...", flush=True)
     sections["Kernel times"] = on_ranks(kernel_times.rows, device_type, 1, KERNEL_TIMES_LIMIT)
@@ -85,7 +86,7 @@ def on_ranks(part, device_type: str, world: int, limit: float) -> list[dict]:
 def _record(part, device_type: str, folder: Path) -> None:
     # Here a kernel that gives way to its torch path is a finding.
     warnings.simplefilter("error", KernelFallbackWarning)
-    device = torch.device("cuda", dist.get_rank()) if device_type == "cuda" else torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
     with (folder / str(dist.get_rank())).open("w") as file:
         for row in part(device):
             print(json.dumps(row), file=file, flush=True)

@@ -119,10 +119,9 @@ class Backward:
                 gradient.clear()
                 if grad is not None:
                     assigned.append((gradient, grad))
-            if grad is not None:
-                param.grad = None
+                    param.grad = None
         for gradient, grad in assigned:
-            wide = grad.detach().to_dense().to(torch.promote_types(grad.dtype, torch.float32))
+            wide = grad.detach().to_dense().to(self._engine.mesh.device, torch.promote_types(grad.dtype, torch.float32))
             self._add(gradient, gradient.member.local_part(wide * self._engine.loss_scale.scale))
             self._reducer.finished = False
 
@@ -132,8 +131,8 @@ class Backward:
         for gradient in self._reducer.gradients:
             param = gradient.member.param
             gradient.shown = gradient.present or gradient.used or (not agreed and param.requires_grad)
-            if gradient.shown:
-                param.grad = proxy_for(gradient)
+            if gradient.shown != (gradient_behind(param.grad) is gradient):
+                param.grad = proxy_for(gradient) if gradient.shown else None
 
     def hide_absent(self) -> None:
         for gradient in self._reducer.gradients:
@@ -155,11 +154,10 @@ class Backward:
             self.notice()
         torch_private.run_last_after_accumulation(member.param, self._handles[member][1].id)
 
-    @torch.no_grad()
     def _add(self, gradient: Gradient, grad: Tensor) -> None:
         target, overwrite = self._reducer.target(gradient)
         if grad.layout == torch.strided:
-            accumulate(target, grad.detach().to(target.device), overwrite=overwrite)
+            accumulate(target, grad.detach(), overwrite=overwrite)
         else:
             (target.zero_() if overwrite else target).add_(grad.detach().to(target.dtype))
 
@@ -181,6 +179,8 @@ class Backward:
         self._reducer.expect_anew()
         self.take_over()
         for gradient in self._reducer.gradients:
+            if gradient.shown:
+                gradient.member.param.grad = None  # or autograd would add to the proxy
             if gradient.edited_directly:
                 gradient.to_raw_units(gradient.store.base_factor())
                 gradient.store.table = None

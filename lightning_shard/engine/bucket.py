@@ -48,6 +48,7 @@ class Bucket:
         self.weights: Tensor | None = None
         self.weight_shard: Tensor | None = None
         self.master: Tensor | None = None
+        self._pieces: dict[Tensor, dict[Member, Tensor]] = {}
         for member, slot in zip(members, layout.slots, strict=True):
             member.bucket, member.slot = self, slot
             member.piece = layout.piece(replace(slot, numel=member.numel), mesh.shard)
@@ -84,6 +85,14 @@ class Bucket:
 
     def free(self) -> None:
         self.weights = self.weight_shard = self.master = None
+        self._pieces.clear()
+
+    def pieces_of(self, shard: Tensor, members: list[Member]) -> list[Tensor]:
+        """Of `master` or `weight_shard`. The views are kept, as every step needs them."""
+        if shard not in self._pieces:
+            self._pieces[shard] = {member: member.piece_of(shard) for member in self.members}
+        pieces = self._pieces[shard]
+        return [pieces[member] for member in members]
 
     def gather_into(self, flat: Tensor) -> Transfer:
         flat[self.own].copy_(self.exact if self.weight_shard is None else self.weight_shard)

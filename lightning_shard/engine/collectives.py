@@ -15,10 +15,10 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_shard.engine.mesh import Mesh, Over
 from lightning_shard.engine.pool import Pool
+from lightning_shard.engine.ranges import named_range
 from lightning_shard.kernels.accumulate import accumulate
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ class Transfer:
     def wait(self) -> None:
         works, afterwards, self.works, self.afterwards = self.works, self.afterwards, [], []
         if works:
-            with record_function("lightning_shard::wait"):
+            with named_range("wait"):
                 self.mesh.network.wait(works)
         del works  # they hold views of the buffers
         for finish in afterwards:
@@ -67,7 +67,7 @@ def gather(mesh: Mesh, flat: Tensor, bounds: Sequence[int]) -> Transfer:
     group = mesh.group(Over.SHARDS)
     if group is None or not flat.numel():
         return Transfer(mesh)
-    with record_function("lightning_shard::gather"):
+    with named_range("gather"):
         raw = flat.view(torch.uint8)  # bytes travel on every backend, whatever the dtype
         shards = _Shards(raw, bounds, flat.itemsize)
         own = shards[mesh.shard]
@@ -109,7 +109,7 @@ def reduce(
         borrowed.append(pool.take(numel, wire))
         return borrowed[-1]
 
-    with record_function("lightning_shard::reduce"):
+    with named_range("reduce"):
         if group is None or not flat.numel():
             works = []
         elif native and wire == flat.dtype and shards.equal:
@@ -138,7 +138,7 @@ def reduce(
                     works.append(dist.isend(sent, group=group, group_dst=peer))
 
     def add_up() -> None:
-        with record_function("lightning_shard::reduce"):
+        with named_range("reduce"):
             for index, term in enumerate(terms):
                 accumulate(own if into is None else into, term, overwrite=into is not None and overwrite and not index)
         for buffer in borrowed:

@@ -18,9 +18,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_shard.engine.network import Network, RankFailure
+from lightning_shard.engine.ranges import named_range
 from lightning_shard.engine.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -135,7 +135,7 @@ class Control:
             return values
         if not self.network.recover():
             raise RankFailure(f"Not all ranks are left for {purpose}. {self.network.failure}")
-        with self._watchdog.watching(purpose), record_function("lightning_shard::wait"):
+        with self._watchdog.watching(purpose), named_range("wait"):
             return self.maximum(torch.tensor(values, device="cpu")).tolist()
 
     def _serve(self, code: int) -> None:

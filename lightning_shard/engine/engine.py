@@ -15,28 +15,23 @@ from lightning_shard.engine import released, torch_private
 from lightning_shard.engine.agreement import broadcast_tensors, require_same, shared_buffers
 from lightning_shard.engine.backward import Backward
 from lightning_shard.engine.bucket import Bucket, Context
-from lightning_shard.engine.casting import install_casts
 from lightning_shard.engine.control import Request
-from lightning_shard.engine.copies import hidden_from_copies, warn_of_rounding
 from lightning_shard.engine.deferred import Materializer
 from lightning_shard.engine.frozen import FrozenWatch
-from lightning_shard.engine.fused_linear import fuse_linear_layers
 from lightning_shard.engine.gatherer import Gatherer
 from lightning_shard.engine.grad_proxy import gather_gradient, gradient_behind, offer_main_grad
 from lightning_shard.engine.layout import ParameterSpec, lay_out
 from lightning_shard.engine.loss_scale import LossScale
 from lightning_shard.engine.member import Member, member_of
 from lightning_shard.engine.mesh import Mesh, Over
-from lightning_shard.engine.module_state import load_exactly
+from lightning_shard.engine.module_hooks import hook_into_modules
 from lightning_shard.engine.optimizer import Sharding, sharding_of
 from lightning_shard.engine.pool import Pool
-from lightning_shard.engine.recompute import checkpoint_activations
 from lightning_shard.engine.reducer import Reducer
 from lightning_shard.engine.roles import local_clips, require_local_clips_possible, roles_of
 from lightning_shard.engine.selection import select_modules
 from lightning_shard.engine.settings import Settings
-from lightning_shard.engine.survey import Role, Survey, spec_of, survey
-from lightning_shard.engine.unit_scope import UnitScope
+from lightning_shard.engine.survey import Role, spec_of, survey
 
 
 def engine_of(model: nn.Module) -> Engine | None:
@@ -61,7 +56,6 @@ class Engine:
         self.buffers_follow_steps = False
         self.frozen_watch = FrozenWatch()
         self._undo = contextlib.ExitStack()
-        self._scopes: list[UnitScope] = []
 
         # Everything that can refuse comes before anything that changes the model.
         mesh.control.meet("the set-up of sharding")
@@ -102,8 +96,7 @@ class Engine:
             member.param.grad = None
         self._lay_out(self.members, specs, given_value)
         materializer.close()
-        with hidden_from_copies(root, self._undo):
-            self._hook_into_modules(found, recomputed)
+        self._scopes = hook_into_modules(self, found.units, recomputed, self._undo)
         for sharding in self.shardings:
             sharding.install(self)
 
@@ -117,8 +110,7 @@ class Engine:
 
     def serve(self, request: Request, subject: int) -> None:
         if request is Request.REDUCE:
-            with torch.no_grad():
-                self.reducer.send(subject)
+            self.reducer.send(subject)
         elif request is Request.FINISH_GRADIENTS:
             self.reducer.agree(finish=True)
             self.backward.hide_absent()
@@ -278,7 +270,8 @@ class Engine:
                 )
 
     def _lay_out(self, members: list[Member], specs: list[ParameterSpec], value_of: Callable[[Member], Tensor]) -> None:
-        for layout in lay_out(specs, self.mesh.shards, self.settings.bucket_limit(self.mesh.shards)):
+        limit = self.settings.bucket_limit(self.mesh.shards, sum(member.slot_size for member in self.members))
+        for layout in lay_out(specs, self.mesh.shards, limit):
             bucket = Bucket(layout, [members[slot.index] for slot in layout.slots], self.context)
             bucket.fill(value_of)
             self.buckets.append(bucket)
@@ -332,22 +325,6 @@ class Engine:
             for m in members
         ]
         self._lay_out(members, specs, values.pop)
-
-    def _hook_into_modules(self, found: Survey, recomputed: list[nn.Module]) -> None:
-        for module in self.root.modules():
-            if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
-                self._undo.callback(module.register_load_state_dict_pre_hook(load_exactly).remove)
-                self._undo.callback(module.register_state_dict_pre_hook(warn_of_rounding).remove)
-        for remove in install_casts(self.root, self.settings.precision, self.mesh.device):
-            self._undo.callback(remove)
-        for module in fuse_linear_layers(self.root) if self.settings.fuse_grad_accumulation else ():
-            self._undo.callback(vars(module).pop, "forward", None)
-        if found.units is not None and self.gatherer is not None:
-            for module, numbers in found.units.needs.items():
-                self._scopes.append(UnitScope(module, self.gatherer, [self.gatherer.units[n] for n in numbers]))
-                self._undo.callback(self._scopes[-1].remove)
-        for module in recomputed:
-            self._undo.callback(checkpoint_activations(module, found.units.enclosing[module] if found.units else None))
 
 
 def _suits(member: Member, role: Role) -> bool:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from lightning_shard.engine import collectives, torch_private
 from lightning_shard.engine.control import RanksDiverged, Request
 from lightning_shard.engine.main_grad import Gradient
+from lightning_shard.engine.measures import norms_of
 from lightning_shard.engine.member import member_of
 
 aten = torch.ops.aten
@@ -77,6 +78,10 @@ class GradientProxy(Tensor):
             if result is not NotImplemented:
                 return first if result is None else result
         elif func.overloadpacket in _PER_TENSOR and not any(isinstance(other, list) for other in args[1:]):
+            if func.overloadpacket is aten._foreach_norm and (norms := _norms(*args, **kwargs)) is not None:
+                return norms
+            if func.overloadpacket is aten._foreach_mul_ and _multiply_all(*args):
+                return None
             results = [_PER_TENSOR[func.overloadpacket](tensor, *args[1:], **kwargs) for tensor in first]
             return results if func.overloadpacket is aten._foreach_norm else None
         # Only the first operand and `out` are ever written to or viewed; the update of a weight merely reads.
@@ -87,6 +92,9 @@ class GradientProxy(Tensor):
             cls, lambda proxy: _whole(_current(proxy), keep=id(proxy) in exposed), (args, kwargs)
         )
         return func(*args, **kwargs)
+
+
+torch_private.allow_foreach(GradientProxy)
 
 
 class _NoSecondOrder(torch.autograd.Function):
@@ -182,6 +190,24 @@ def _norm(gradient: Gradient, ord: Any = 2, dim: Any = None, keepdim: bool = Fal
     if not _finished(gradient, measured=True) or gradient.whole is not None:
         return NotImplemented
     return gradient.norm().to(gradient.store.mesh.device, dtype)
+
+
+def _norms(tensors: list[Tensor], ord: Any = 2, dtype: Any = None) -> list[Tensor] | None:
+    """A list's norms all at once, or None if it has to be taken tensor by tensor."""
+    if ord != 2 or not all(type(tensor) is GradientProxy for tensor in tensors):
+        return None
+    gradients = [_current(tensor) for tensor in tensors]
+    alike = len({(gradient.store.mesh, gradient.store.dtype) for gradient in gradients}) == 1
+    if not alike or not all(_finished(gradient, measured=True) and gradient.whole is None for gradient in gradients):
+        return None
+    return list(norms_of(gradients).to(gradients[0].store.mesh.device, dtype).unbind())
+
+
+def _multiply_all(tensors: list[Tensor], by: Any) -> bool:
+    usable = _is_scalar(by) and all(type(tensor) is GradientProxy for tensor in tensors)
+    for tensor in tensors if usable else ():
+        _multiply(_current(tensor), by)
+    return usable
 
 
 def _is_scalar(value: Any) -> bool:

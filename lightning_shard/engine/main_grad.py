@@ -19,7 +19,6 @@ from lightning_shard.engine.collectives import Transfer
 from lightning_shard.engine.member import Member
 from lightning_shard.engine.settings import DTYPES
 from lightning_shard.kernels.accumulate import accumulate
-from lightning_shard.kernels.norms import squared_norms
 
 if TYPE_CHECKING:
     from lightning_shard.engine.loss_scale import LossScale
@@ -32,7 +31,7 @@ class Factors:
         self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def constant(self, value: float, like: Tensor) -> Tensor:
-        dtype = torch.promote_types(like.dtype, torch.float32)
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
         key = (value, dtype, like.device)
         if key not in self._known:
             with torch.inference_mode(False):
@@ -85,7 +84,8 @@ class Gradient:
 
     def multiply(self, by: Tensor | float) -> None:
         factors = self.store.factors
-        self.factor, self.raw_factor = factors.product(self.factor, by), factors.product(self.raw_factor, by)
+        settled, self.factor = self.factor is not self.raw_factor, factors.product(self.factor, by)
+        self.raw_factor = factors.product(self.raw_factor, by) if settled else self.factor
         self.multiplications += 1
         if self.whole is not None:
             self.whole.mul_(by)
@@ -150,6 +150,7 @@ class GradientBucket:
         assert bucket.kind.grad_dtype is not None
         self.bucket, self.index, self.factors, self._loss_scale = bucket, index, factors, loss_scale
         self.dtype, self.mesh, self._pool = bucket.kind.grad_dtype, bucket.mesh, bucket.context.device_pool
+        self._terms = self.mesh.shards * self.mesh.size(bucket.copies)
         self.gradients = [Gradient(member, self, row) for row, member in enumerate(bucket.members)]
         for gradient in self.gradients:
             gradient.member.gradient = gradient
@@ -163,8 +164,7 @@ class GradientBucket:
         self._whole: Tensor | None = None
 
     def base_factor(self) -> Tensor:
-        terms = self.mesh.shards * self.mesh.size(self.bucket.copies)
-        return self.factors.constant(1 / (terms * self._loss_scale.scale), self.shard)
+        return self.factors.constant(1 / (self._terms * self._loss_scale.scale), self.shard)
 
     def open(self) -> None:
         """Makes the staging buffer ready for `Gradient`s to be written to it."""
@@ -227,23 +227,13 @@ class GradientBucket:
         self.averaged = True
         return collectives.all_reduce(self.mesh, self.shard, self.bucket.copies)
 
-    def measure(self) -> Tensor:
-        """This rank's terms of the table."""
-        if not self.bucket.counted:
-            return self.base_factor().new_zeros(len(self.gradients), 2)
-        terms = squared_norms([gradient.piece for gradient in self.gradients])
-        for gradient in self.gradients:
-            if gradient.factor is not gradient.raw_factor:
-                terms[gradient.row, 0] *= gradient.unsettling_factor().square()
-        return terms
-
-    def record(self, table: Tensor) -> None:
-        """Takes the sum of all ranks' terms."""
-        self.table = table.to(self.base_factor())
+    def record(self, table: Tensor, squares: Tensor, overflows: Tensor | None) -> None:
+        """Takes its rows of what all ranks have measured."""
+        self.table = table
         if self.unclipped_squares is None:
-            self.unclipped_squares = self.table[:, 0] * self.base_factor().square()
-            if self._loss_scale.enabled:
-                self.overflows = self.table[:, 1].sum() + (0 if self.overflows is None else self.overflows)
+            self.unclipped_squares = squares
+            if overflows is not None:
+                self.overflows = overflows if self.overflows is None else overflows + self.overflows
         for gradient in self.gradients:
             if gradient.lent is not None:
                 gradient.settle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum
 
 import torch
@@ -41,11 +42,12 @@ class Mesh:
             others = [axis for axis in range(3) if axis not in over.value]
             parts = ranks.permute(*others, *over.value).reshape(-1, self.size(over)).sort().values.tolist()
             # A lone rank still goes through its backend, so that one GPU runs the code that many do.
-            if self.network.distributed and (self.size(over) > 1 or self.network.size == 1):
+            alone = self.network.size == 1 and Over.SHARDS.value[0] in over.value
+            if self.network.distributed and (self.size(over) > 1 or alone):
                 self._partitions[over] = self.network.add(parts)
 
     def size(self, over: Over) -> int:
-        return torch.Size(self.shape[axis] for axis in over.value).numel()
+        return math.prod(self.shape[axis] for axis in over.value)
 
     def is_first(self, over: Over) -> bool:
         return not any(self.position[axis] for axis in over.value)

@@ -8,13 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_shard.engine import collectives
 from lightning_shard.engine.bucket import Bucket, Context
 from lightning_shard.engine.collectives import Transfer
 from lightning_shard.engine.control import RanksDiverged, Request
 from lightning_shard.engine.loss_scale import LossScale
 from lightning_shard.engine.main_grad import Factors, Gradient, GradientBucket
-from lightning_shard.engine.mesh import Over
+from lightning_shard.engine.measures import measure
 from lightning_shard.kernels.norms import squared_norms
 
 _OPEN_BUCKETS = 3  # of the largest: gradients that never come must not pile staging buffers up
@@ -134,11 +133,7 @@ class Reducer:
             transfer.wait()
         stores = [store for store, fact in of_store.items() if store.table is None or fact & _UNMEASURED]
         if stores:
-            # One collective gives every rank each tensor's norm, and the skip flag covers the whole mesh.
-            table = torch.cat([store.measure() for store in stores])
-            collectives.all_reduce(self._mesh, table, Over.ALL).wait()
-            for store, rows in zip(stores, table.split([len(store.gradients) for store in stores]), strict=True):
-                store.record(rows)
+            measure(stores, note_overflows=self._loss_scale.enabled)
         self.finished = True
 
     def _make_room(self, store: GradientBucket) -> None:

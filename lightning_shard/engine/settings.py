@@ -103,6 +103,10 @@ class Settings:
                 stacklevel=2,
             )
 
-    def bucket_limit(self, shards: int) -> int:
-        """Elements a bucket. The default grows with the ranks, so that messages stay large and padding small."""
-        return self.bucket_size or max(2**21, 2**16 * shards)
+    def bucket_limit(self, shards: int, elements: int = 0) -> int:
+        """Elements a bucket, for a model of so many.
+
+        Each bucket costs host time, and the reused buffers cost a few buckets of memory, so the default is a fixed
+        share of the model, within bounds. It also grows with the ranks, so that messages stay large and padding small.
+        """
+        return self.bucket_size or max(2**21, min(elements // 16, 2**25), 2**16 * shards)

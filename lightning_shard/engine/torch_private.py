@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d
 from torch.distributed.tensor import DTensor
+from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
@@ -18,12 +19,18 @@ __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+profiling = torch._C._autograd._profiler_enabled
 MODULE_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
 
 
 def version_of(tensor: Tensor) -> int:
     """It rises with each edit in place. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """torch's clipping then hands this class whole lists, as it does DTensor."""
+    _foreach_utils._foreach_supported_types.append(cls)
 
 
 def in_backward() -> bool:

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from lightning_shard.engine import collectives, updaters
 from lightning_shard.engine.bucket import Bucket
 from lightning_shard.engine.grad_proxy import gradient_behind
 from lightning_shard.engine.main_grad import Gradient
+from lightning_shard.engine.measures import totals_of
+from lightning_shard.engine.mesh import Over
 from lightning_shard.engine.optimizer_kinds import parameters_of
+from lightning_shard.engine.ranges import named_range
 from lightning_shard.engine.updaters import Work
-from lightning_shard.kernels.tables import upload
+from lightning_shard.kernels.host import Flag
 from lightning_shard.optim.lamb import DistributedFusedLamb
 
 if TYPE_CHECKING:
@@ -30,8 +32,8 @@ if TYPE_CHECKING:
 def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
     engine, optimizer = sharding.engine, sharding.optimizer
     _require_sharded(sharding)
-    engine.finish_gradients(f"a step of optimizer {engine.shardings.index(sharding)}")
     engine.frozen_watch.check()
+    engine.finish_gradients(f"a step of optimizer {engine.shardings.index(sharding)}")
     work: Work = defaultdict(list)
     overflows = []
     for group in optimizer.param_groups:
@@ -43,25 +45,28 @@ def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
                 work[gradient.member.bucket].append((gradient, group))
             # The loss scale must come down even if the user has mended or cleared the gradients that overflowed.
             if gradient.store.overflows is not None:
-                overflows.append(gradient.store.overflows.float())
+                overflows.append(gradient.store.overflows)
                 gradient.store.overflows = None
     gradients = [gradient for entries in work.values() for gradient, _ in entries]
     if gradients:
-        squares, unclipped_squares, non_finite = _totals(gradients)
+        squares, unclipped_squares, non_finite = totals_of(gradients)
         engine.grad_norm = unclipped_squares.sqrt()
         if overflows:
-            non_finite = torch.stack([non_finite, *overflows]).sum()
+            non_finite = non_finite + torch.cat(overflows).sum().float()
         lamb = optimizer if isinstance(optimizer, DistributedFusedLamb) and not sharding.whole_cut else None
         if lamb is not None and lamb.max_grad_norm is not None and lamb.clip_after_allreduce:
             _clip(gradients, squares.sqrt(), lamb.max_grad_norm)
-        # The step's one read of the device. A rank's own factor may be at fault, so the ranks compare notes.
-        skipped = bool(engine.mesh.control.union([int(non_finite.item() != 0)])[0])
-        if not skipped:
+        collectives.all_reduce(engine.mesh, non_finite, Over.ALL).wait()  # one rank's own factor may be at fault
+        # The step's one read of the device. An update that obeys the flag there is queued before the host waits.
+        skip = Flag(non_finite)
+        update, obeys_the_flag = updaters.choose(sharding, work, kwargs)
+        if obeys_the_flag or not skip.is_set:
             with _updating(engine) as publish:
-                updaters.choose(sharding)(sharding, work, publish, non_finite, loss, kwargs)
+                update(sharding, work, publish, skip, loss, kwargs)
+        if not skip.is_set:
             torch.autograd.graph.increment_version([gradient.member.param for gradient in gradients])
-        _record(engine, skipped)
-    elif overflows and torch.stack(overflows).sum().item():
+        _record(engine, skip.is_set)
+    elif overflows and torch.cat(overflows).sum().item():
         _record(engine, skipped=True)
     engine.reducer.end_step()
     engine.after_step()
@@ -109,7 +114,7 @@ def _updating(engine: Engine) -> Iterator[Callable[[Bucket], None]]:
         member.take_back()
     engine.torn = True
     try:
-        with record_function("lightning_shard::update"):
+        with named_range("update"):
             yield publish
         # All of them, here: a stale weight can then be read nowhere, whatever the user's code does next.
         for transfer in transfers:
@@ -122,29 +127,12 @@ def _updating(engine: Engine) -> Iterator[Callable[[Bucket], None]]:
     engine.torn = False
 
 
-def _totals(gradients: list[Gradient]) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum of squares as it is now and as it was before clipping, and a flag for inf or NaN."""
-    alike: dict[tuple[Any, int], list[Gradient]] = defaultdict(list)
-    for gradient in gradients:
-        alike[gradient.store, id(gradient.raw_factor)].append(gradient)
-    rows = []
-    for (store, _), members in alike.items():
-        factor = members[0].raw_factor
-        table = torch.column_stack([store.table, store.unclipped_squares])
-        if len(members) < len(table):
-            table = table.index_select(0, upload([gradient.row for gradient in members], torch.int64, table.device))
-        squares, flags, unclipped = table.sum(0)
-        rows.append(torch.stack([squares * factor.square(), unclipped, flags + ~factor.isfinite()]))
-    squares, unclipped, flags = torch.stack(rows).sum(0).float()
-    return squares, unclipped, flags
-
-
 @torch.no_grad()
 def clip_by_norm(params: Iterable[Tensor], max_norm: float) -> None:
     """torch's `clip_grad_norm_` for finished gradients, in a few ops a bucket where that takes several a tensor."""
     gradients = [gradient for param in params if (gradient := gradient_behind(param.grad)) is not None]
     if gradients:
-        _clip(gradients, _totals(gradients)[0].sqrt(), max_norm)
+        _clip(gradients, totals_of(gradients)[0].sqrt(), max_norm)
 
 
 def _clip(gradients: list[Gradient], norm: Tensor, max_norm: float) -> None:

@@ -18,6 +18,7 @@ from lightning_shard.engine.member import Member
 from lightning_shard.engine.mesh import Over
 from lightning_shard.engine.optimizer_kinds import inner_optimizers, parameters_of
 from lightning_shard.kernels.adamw import adamw_update
+from lightning_shard.kernels.host import Flag
 from lightning_shard.optim.lamb import DistributedFusedLamb, Piece
 
 if TYPE_CHECKING:
@@ -26,22 +27,24 @@ if TYPE_CHECKING:
 Group = dict[str, Any]
 Work = dict[Bucket, list[tuple[Gradient, Group]]]
 Publish = Callable[[Bucket], None]
+Updater = Callable[["Sharding", Work, Publish, Flag, Any, dict[str, Any]], None]
 
 
-def choose(sharding: Sharding) -> Callable[[Sharding, Work, Publish, Tensor, Any, dict[str, Any]], None]:
+def choose(sharding: Sharding, work: Work, kwargs: dict[str, Any]) -> tuple[Updater, bool]:
+    """The updater, and whether it may be run for a step that turns out to be skipped."""
     if sharding.whole_cut:
-        return _whole_tensors
-    return _lamb if sharding.stock is DistributedFusedLamb else _element_wise
+        return _whole_tensors, False
+    if sharding.stock is DistributedFusedLamb:
+        return _lamb, False
+    if not kwargs and _fused_adam_serves(sharding, work):
+        return _fused_adam, not sharding.engine.settings.offload
+    return _element_wise, False
 
 
-def _element_wise(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
+def _element_wise(sharding: Sharding, work: Work, publish: Publish, skip: Flag, loss: Any, kwargs: Any) -> None:
     for bucket, entries in work.items():
-        if _fused_adam_serves(sharding, bucket, entries) and not kwargs:
-            with _rounding(bucket, by_kernel=True) as weights:
-                _fused_adam(sharding.optimizer, bucket, entries, weights, skip)
-        else:
-            with _rounding(bucket, by_kernel=False):
-                _stock_on_pieces(sharding, bucket, entries, kwargs)
+        with _rounding(bucket, by_kernel=False):
+            _stock_on_pieces(sharding, bucket, entries, kwargs)
         publish(bucket)
 
 
@@ -59,50 +62,58 @@ def _rounding(bucket: Bucket, by_kernel: bool) -> Iterator[Tensor | None]:
         bucket.round_masters()
 
 
-def _fused_adam_serves(sharding: Sharding, bucket: Bucket, entries: list[tuple[Gradient, Group]]) -> bool:
-    if sharding.stock not in (Adam, AdamW) or bucket.kind.master_dtype != torch.float32:
+def _fused_adam_serves(sharding: Sharding, work: Work) -> bool:
+    if sharding.stock not in (Adam, AdamW) or any(bucket.kind.master_dtype != torch.float32 for bucket in work):
         return False
     return not any(
         any(group.get(option) for option in ("amsgrad", "maximize", "capturable", "differentiable"))
         or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
-        for group in {id(group): group for _, group in entries}.values()
+        for group in sharding.optimizer.param_groups
     )
 
 
-def _fused_adam(
-    optimizer: Optimizer, bucket: Bucket, entries: list[tuple[Gradient, Group]], weights: Tensor | None, skip: Tensor
-) -> None:
-    alike: dict[tuple[int, int], list[tuple[Gradient, Group]]] = defaultdict(list)
-    for gradient, group in entries:
-        alike[id(group), id(gradient.factor)].append((gradient, group))
-    for batch in alike.values():
-        first, group = batch[0]
-        members = [gradient.member for gradient, _ in batch]
-        masters = [member.piece_of(bucket.exact) for member in members]
-        states = [optimizer.state[member.param] for member in members]
-        for state, master in zip(states, masters, strict=True):
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
-            elif not state["step"].is_cpu:  # as loaded for `fused=True`
-                state["step"] = state["step"].cpu()
-        counts = [state["step"] for state in states]
+def _fused_adam(sharding: Sharding, work: Work, publish: Publish, skip: Flag, loss: Any, kwargs: Any) -> None:
+    """The optimizer gains new state and step counts only at the end, once the step is known to have been taken."""
+    known = sharding.optimizer.state
+    members = [gradient.member for entries in work.values() for gradient, _ in entries]
+    states = {member: known.get(member.param) or _first_adam_state(member) for member in members}
+    for state in states.values():
+        if not state["step"].is_cpu:  # as loaded for `fused=True`
+            state["step"] = state["step"].cpu()
+    counts = [state["step"] for state in states.values()]
+    steps = dict(zip(members, (torch.stack(counts) + 1).tolist(), strict=True))
+    for bucket, entries in work.items():
+        alike: dict[tuple[int, int], list[tuple[Gradient, Group]]] = defaultdict(list)
+        for gradient, group in entries:
+            alike[id(group), id(gradient.factor)].append((gradient, group))
+        with _rounding(bucket, by_kernel=True) as weights:
+            for batch in alike.values():
+                (first, group), batched = batch[0], [gradient.member for gradient, _ in batch]
+                adamw_update(
+                    bucket.pieces_of(bucket.exact, batched),
+                    [gradient.piece for gradient, _ in batch],
+                    [states[member]["exp_avg"] for member in batched],
+                    [states[member]["exp_avg_sq"] for member in batched],
+                    None if weights is None else bucket.pieces_of(weights, batched),
+                    steps=[steps[member] for member in batched],
+                    lr=float(group["lr"]),
+                    betas=group["betas"],
+                    eps=group["eps"],
+                    weight_decay=group["weight_decay"],
+                    decoupled=group["decoupled_weight_decay"],
+                    grad_factor=first.factor,
+                    skip=skip.tensor,
+                )
+        publish(bucket)
+    if not skip.is_set:
         torch._foreach_add_(counts, 1)
-        adamw_update(
-            masters,
-            [gradient.piece for gradient, _ in batch],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            None if weights is None else [member.piece_of(weights) for member in members],
-            steps=torch.stack(counts).tolist(),
-            lr=float(group["lr"]),
-            betas=group["betas"],
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            decoupled=group["decoupled_weight_decay"],
-            grad_factor=first.factor,
-            skip=skip,
-        )
+        known.update({member.param: state for member, state in states.items()})
+
+
+def _first_adam_state(member: Member) -> dict[str, Tensor]:
+    master = member.piece_of(member.bucket.exact)
+    step = torch.zeros((), dtype=torch.float32, device="cpu")
+    return {"step": step, "exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
 
 
 def _stock_on_pieces(sharding: Sharding, bucket: Bucket, entries: list[tuple[Gradient, Group]], kwargs: Any) -> None:
@@ -125,7 +136,7 @@ def _stock_on_pieces(sharding: Sharding, bucket: Bucket, entries: list[tuple[Gra
             del optimizer.state[gradient.member.param]
 
 
-def _lamb(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
+def _lamb(sharding: Sharding, work: Work, publish: Publish, skip: Flag, loss: Any, kwargs: Any) -> None:
     assert isinstance(sharding.optimizer, DistributedFusedLamb)
     mesh, pieces = sharding.engine.mesh, []
     with contextlib.ExitStack() as stack:
@@ -139,13 +150,16 @@ def _lamb(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: 
                     Piece(member.param, group, master, gradient.piece, gradient.factor, weight, dtype, counted)
                 )
         sharding.optimizer.update_pieces(
-            pieces, skip=skip, sum_over_ranks=lambda sums: collectives.all_reduce(mesh, sums, Over.ALL).wait(), **kwargs
+            pieces,
+            skip=skip.tensor,
+            sum_over_ranks=lambda sums: collectives.all_reduce(mesh, sums, Over.ALL).wait(),
+            **kwargs,
         )
     for bucket in work:
         publish(bucket)
 
 
-def _whole_tensors(sharding: Sharding, work: Work, publish: Publish, skip: Tensor, loss: Any, kwargs: Any) -> None:
+def _whole_tensors(sharding: Sharding, work: Work, publish: Publish, skip: Flag, loss: Any, kwargs: Any) -> None:
     on_whole_masters(sharding, publish, lambda: sharding.stock_step(loss, **kwargs))
 
 

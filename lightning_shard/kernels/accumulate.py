@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lightning_shard.kernels.dispatch import Kernel, Sampler, addressable
+from lightning_shard.kernels.dispatch import Kernel, Sampler, addressable, worth_a_launch
 from lightning_shard.kernels.language import HALVES, jit, tl, widen
 from lightning_shard.kernels.slices import HOST_SLICE, blocks, scratch
 from lightning_shard.kernels.tables import BLOCK, WARPS
 
 
-@torch.no_grad()
 def accumulate(target: Tensor, source: Tensor, *, overwrite: bool) -> None:
     """`target += source`, or `target = source` whatever `target` held. Same shape, any strides and float dtypes."""
     if target.shape != source.shape:
         raise ValueError(f"Cannot accumulate shape {tuple(source.shape)} into shape {tuple(target.shape)}.")
-    if target.dtype == torch.float32 and addressable(target, source) and _laid_out_alike(target, source):
+    large = worth_a_launch(target) and target.dtype == torch.float32
+    if large and addressable(target, source) and _laid_out_alike(target, source):
         _KERNEL.run(target.device, source.dtype, target, source, overwrite)
     else:
         _with_torch(target, source, overwrite)

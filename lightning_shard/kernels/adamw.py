@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from lightning_shard.kernels.dispatch import Kernel, Sampler
 from lightning_shard.kernels.edits import absorb_batch, example_weights, is_edited, round_batch
+from lightning_shard.kernels.host import current_stream, upload
 from lightning_shard.kernels.language import FLOATS, jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import batches, on_host
-from lightning_shard.kernels.tables import BLOCK, WARPS, Table, locate, pointers, table_of, upload
+from lightning_shard.kernels.tables import BLOCK, WARPS, Table, locate, pointers, table_of
 
 
 class Settings(NamedTuple):
@@ -110,9 +112,15 @@ def _with_torch(operands: Operands, decoupled: bool, grad_factor: Tensor, skip: 
 
 
 def launch_tables(operands: Operands) -> tuple[Table, Tensor]:
-    """The operands' table, and nine fp32 constants a piece, worked out in fp64 as torch's optimizers do."""
+    """The operands' table, and their constants."""
     masters, grads, exp_avgs, exp_avg_sqs, weights, settings = operands
     table = table_of(masters, grads, exp_avgs, exp_avg_sqs, *([weights] if weights else []))
+    return table, _constants(tuple(settings), masters[0].device, current_stream(masters[0].device))
+
+
+@functools.lru_cache(maxsize=16)  # the buckets of a step ask for the same few
+def _constants(settings: tuple[Settings, ...], device: torch.device, stream: int | None) -> Tensor:
+    """Nine fp32 values a piece, worked out in fp64 as torch's optimizers do."""
     constants = {
         each: (
             1 - each.beta1,
@@ -127,7 +135,7 @@ def launch_tables(operands: Operands) -> tuple[Table, Tensor]:
         )
         for each in set(settings)
     }
-    return table, upload([constants[each] for each in settings], torch.float32, masters[0].device)
+    return upload([constants[each] for each in settings], torch.float32, device)
 
 
 @jit

@@ -17,6 +17,8 @@ from lightning_shard.kernels import language
 SWITCH = "LIGHTNING_SHARD_KERNELS"
 # Tests add "cpu", and run the kernels in Triton's interpreter.
 FUSED_DEVICE_TYPES = {"cuda"}
+# Elements. For fewer, where torch needs a single launch, Triton's costs the host more time than it saves the device.
+WORTH_A_LAUNCH = 1 << 24
 
 
 class KernelFallbackWarning(RuntimeWarning):
@@ -116,6 +118,10 @@ def addressable(*tensors: Tensor) -> bool:
     return all(type(each) in plain and each.layout == torch.strided and not each.is_neg() for each in tensors)
 
 
+def worth_a_launch(tensor: Tensor) -> bool:
+    return tensor.numel() >= WORTH_A_LAUNCH
+
+
 def switched_on() -> bool:
     value = os.environ.get(SWITCH) or "1"
     if value.lower() not in ("0", "off", "false", "1", "on", "true"):
@@ -137,7 +143,8 @@ def _warn(cause: str) -> None:
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever the operands are."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -22,10 +22,11 @@ from lightning_shard.kernels.adamw import (
 )
 from lightning_shard.kernels.dispatch import Kernel, Sampler
 from lightning_shard.kernels.edits import absorb_batch, load_absorbed, round_batch
+from lightning_shard.kernels.host import upload
 from lightning_shard.kernels.language import jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.norms import sums_of_squares
 from lightning_shard.kernels.slices import batches, on_host
-from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_by_piece, upload
+from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_by_piece
 
 
 @torch.no_grad()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_shard.kernels.accumulate import accumulate
-from lightning_shard.kernels.dispatch import Kernel, Sampler, addressable
+from lightning_shard.kernels.dispatch import Kernel, Sampler, addressable, worth_a_launch
 from lightning_shard.kernels.language import FLOATS, HALVES, jit, narrow, tl, widen
-from lightning_shard.kernels.slices import HOST_SLICE, scratch
+from lightning_shard.kernels.slices import HOST_SLICE, scratch, slice_size
 
 # Elements of a weight gradient that one CPU product makes. Each product packs its inputs again, so not too few.
 _PRODUCT_BLOCK = 1 << 20
@@ -74,7 +74,6 @@ def _buffer(
     return given
 
 
-@torch.no_grad()
 def add_weight_grad(x: Tensor, dout: Tensor, dweight: Tensor, *, overwrite: bool, may_round: bool = True) -> None:
     """`dweight[out, in] += dout[rows, out]ᵀ·x[rows, in]`. `dweight` is fp32 or of the inputs' dtype, with any strides.
 
@@ -103,7 +102,9 @@ def _weight_with_torch(x: Tensor, dout: Tensor, dweight: Tensor, overwrite: bool
     dtype = x.dtype
     # Where the product is made in fp32 anyway, rounding it would only cost two more passes.
     if (not may_round or gains_from_fp32(x, dweight)) and dweight.dtype != dtype:
-        torch.addmm(dweight, dout.T.to(dweight.dtype), x.to(dweight.dtype), beta=0 if overwrite else 1, out=dweight)
+        x, rows = x.to(dweight.dtype), max(256, slice_size(x) // len(dout))
+        for block, columns in zip(dweight.split(rows), dout.split(rows, dim=1), strict=True):
+            torch.addmm(block, _widened(columns).T, x, beta=0 if overwrite else 1, out=block)
         return
     working = torch.float32 if _faster_in_fp32(x) else dtype
     x = x.to(working)
@@ -151,21 +152,31 @@ def half_matmul(left: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     records = torch.is_grad_enabled() and (left.requires_grad or weight.requires_grad)
     if records or not gains_from_fp32(left, weight):
         return left @ weight if bias is None else torch.addmm(bias, left, weight)
-    total = left.new_zeros(left.size(0), weight.size(1), dtype=torch.float32)
-    if bias is not None:
-        total += bias
-    rows = max(64, _PRODUCT_BLOCK // weight.size(1))
-    for columns, block in zip(left.split(rows, dim=1), weight.split(rows), strict=True):
-        flat = scratch("product", block.numel(), torch.float32, block.device)
-        wide = flat.view(block.shape) if block.stride(1) == 1 else flat.view(block.T.shape).T
-        torch.addmm(total, columns.float(), wide.copy_(block), out=total)
-    return total.to(left.dtype)
+    # The weight is widened a run of its memory at a time.
+    if weight.stride(1) == 1:
+        total = left.new_zeros(left.size(0), weight.size(1), dtype=torch.float32)
+        rows = max(64, _PRODUCT_BLOCK // weight.size(1))
+        for columns, block in zip(left.split(rows, dim=1), weight.split(rows), strict=True):
+            torch.addmm(total, columns.float(), _widened(block), out=total)
+        return (total if bias is None else total.add_(bias)).to(left.dtype)
+    result, left = left.new_empty(left.size(0), weight.size(1)), left.float()
+    width = max(64, _PRODUCT_BLOCK // weight.size(0))
+    for start in range(0, weight.size(1), width):
+        span = slice(start, start + width)
+        block = _widened(weight.T[span]).T
+        total = scratch("widened", len(left) * block.size(1), torch.float32, left.device).view(len(left), -1)
+        torch.mm(left, block, out=total)
+        result[:, span] = total if bias is None else total.add_(bias[span].float())
+    return result
 
 
-@torch.no_grad()
+def _widened(block: Tensor) -> Tensor:
+    return scratch("product", block.numel(), torch.float32, block.device).view(block.shape).copy_(block)
+
+
 def add_bias_grad(dout: Tensor, dbias: Tensor, *, overwrite: bool) -> None:
     """`dbias[out] +=` the rows of `dout[rows, out]`, summed in fp32 or better, in a fixed order."""
-    if dout.numel() and dbias.dtype in FLOATS and dbias.shape == dout.shape[1:] and addressable(dout, dbias):
+    if worth_a_launch(dout) and dbias.dtype in FLOATS and dbias.shape == dout.shape[1:] and addressable(dout, dbias):
         _BIAS.run(dout.device, dout.dtype, dout, dbias, overwrite)
     else:
         _bias_with_torch(dout, dbias, overwrite)
@@ -178,6 +189,9 @@ def _bias_with_torch(dout: Tensor, dbias: Tensor, overwrite: bool) -> None:
         total = dout.new_zeros(dout.size(1), dtype=dtype)
         for part in dout.split(max(8, HOST_SLICE // dout.size(1))):
             total += scratch("widened", part.numel(), dtype, part.device).view(part.shape).copy_(part).sum(0)
+    elif overwrite and dbias.dtype == dtype:
+        torch.sum(dout, 0, dtype=dtype, out=dbias)
+        return
     else:
         total = dout.sum(0, dtype=dtype)
     if overwrite:

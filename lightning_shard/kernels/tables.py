@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.kernels.dispatch import addressable
+from lightning_shard.kernels.host import current_stream, upload
 from lightning_shard.kernels.language import jit, tl
 
 BLOCK = 2048
@@ -49,20 +50,12 @@ class _Cache:
 _cache = _Cache()
 
 
-def upload(values: Sequence[Any] | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`values` on the device, without making the host wait. torch keeps the pinned block until the copy is done."""
-    table = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
-
-
 def table_of(*operands: Sequence[Tensor]) -> Table:
     """The table for lists of dense pieces. The lists have equal sizes, and each has one dtype."""
     device = operands[0][0].device
-    # A table is only known to have arrived on the stream that uploaded it.
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    sizes = tuple(piece.numel() for piece in operands[0])
-    addresses = tuple(tuple(piece.data_ptr() for piece in pieces) for pieces in operands)
-    key = (device, stream, sizes, addresses, tuple(pieces[0].dtype for pieces in operands))
+    sizes = tuple(map(Tensor.numel, operands[0]))
+    addresses = tuple(tuple(map(Tensor.data_ptr, pieces)) for pieces in operands)
+    key = (device, current_stream(device), sizes, addresses, tuple(pieces[0].dtype for pieces in operands))
     with _cache.lock:
         table = _cache.tables.pop(key, None)
         if table is None:

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.kernels.adamw import Operands, Settings
+from lightning_shard.kernels.host import upload
 from lightning_shard.kernels.lamb import lamb_apply, lamb_moments
 from lightning_shard.kernels.language import HALVES
 from lightning_shard.kernels.norms import squared_norms
-from lightning_shard.kernels.tables import upload
 
 _OPTIONS = ("max_grad_norm", "clip_after_allreduce", "use_master_param_norm", "exclude_from_weight_decay_fn")
 

@@ -136,7 +136,8 @@ class _Candidate:
         return Option("DDP", '"ddp"', held, working_bytes=0, host_bytes=0, offload=False, fits=None)
 
     def _layout(self, devices: int) -> tuple[BucketLayout, ...]:
-        return lay_out(self._specs, devices, self.settings.bucket_limit(devices))
+        limit = self.settings.bucket_limit(devices, sum(spec.numel for spec in self._specs))
+        return lay_out(self._specs, devices, limit)
 
 
 def _working_bytes(buckets: Sequence[BucketLayout], settings: Settings) -> int:

@@ -143,7 +143,8 @@ class GroupShardedPrecision(HalfPrecision):
     @torch.compiler.disable
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
         self._engine.finish_gradients("gradient clipping")
-        super().clip_grad_by_value(optimizer, clip_val)
+        # The list form takes one pass for each bound.
+        nn.utils.clip_grad_value_(self.main_params(optimizer), clip_val, foreach=False)
 
     @override
     def state_dict(self) -> dict[str, Any]:

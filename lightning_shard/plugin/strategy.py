@@ -51,9 +51,9 @@ class GroupShardedStrategy(CheckpointingStrategy):
         stage: 1 shards masters and optimizer state, 2 gradients too, and 3 parameters too.
         dtype: "bf16", "fp16" or "fp32". None follows `Trainer(precision=...)`.
         reduce_dtype: The dtype in which gradients travel. They are summed in fp32 whatever it is.
-        bucket_size: Elements a bucket. By default 2 million, and more beyond 32 ranks.
+        bucket_size: Elements a bucket. By default a 16th of the model, from 2 to 34 million; more beyond 32 ranks.
         overlap: Let transfers run beside computation.
-        fuse_grad_accumulation: Let linear layers add their weight gradients straight into `main_grad`.
+        fuse_grad_accumulation: Let linear layers and embeddings add their gradients straight into `main_grad`.
         sync_buffers: Give all ranks the first one's buffers before a forward pass, as DDP does.
         offload: At stages 2 and 3, keep masters, gradients and optimizer state in host memory, and update there.
         shard_size: Shard within groups of this many ranks, or within each "node", and average across the groups.

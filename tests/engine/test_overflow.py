@@ -67,6 +67,17 @@ def test_a_skipped_step_leaves_no_trace_in_later_ones():
     compare(script, make_optimizer=adamw)
 
 
+@on_ranks(2)
+def test_a_first_step_that_one_rank_spoils_by_scaling_leaves_no_state():
+    for stage in STAGES:
+        run = Sharded(stage, small_net(), adamw, dtype="bf16")
+        run.train(1, lambda run: run.model.head.bias.grad.mul_(math.inf if run.first else 1.0))
+        exactly(run.weights(), small_net().state_dict())
+        assert run.optimizer.skipped_steps == 1 and not run.optimizer.state
+        run.train(1)
+        assert {state["step"].item() for state in run.optimizer.state.values()} == {1}
+
+
 @on_ranks(4)
 def test_replicas_skip_together():
     for stage in STAGES:

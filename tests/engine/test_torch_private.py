@@ -54,3 +54,9 @@ def test_the_innermost_saved_tensor_hooks_are_found():
     assert torch_private.saved_tensor_hooks() is None
     with saved_tensors_hooks(torch.neg, torch.abs):
         assert torch_private.saved_tensor_hooks() == (torch.neg, torch.abs)
+
+
+def test_a_running_profiler_is_noticed():
+    assert not torch_private.profiling()
+    with torch.profiler.profile():
+        assert torch_private.profiling()

@@ -34,7 +34,7 @@ def interpreted():
     with (
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(JITFunction, "__call__", call),
-        mock.patch.object(dispatch, "FUSED_DEVICE_TYPES", {"cpu"}),
+        mock.patch.multiple(dispatch, FUSED_DEVICE_TYPES={"cpu"}, WORTH_A_LAUNCH=1),
     ):
         yield
 
@@ -46,6 +46,7 @@ def taking(path):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, {dispatch.SWITCH: "1" if path == "triton" else "0"}))
         stack.enter_context(mock.patch.multiple(slices, HOST_SLICE=2500, DEVICE_SLICE=2500))
+        stack.enter_context(mock.patch.object(dispatch, "WORTH_A_LAUNCH", 1))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("error", dispatch.KernelFallbackWarning)
         for kernel in dispatch.KERNELS.values():

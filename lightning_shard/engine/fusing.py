@@ -1,0 +1,42 @@
+"""What the fused layers share: when a layer may add its gradient straight into `main_grad`, and where."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_shard.engine import torch_private
+from lightning_shard.engine.backward import OWN_HOOKS
+from lightning_shard.engine.member import Member, member_of
+
+
+def plain_operands(x: Any, weight: Tensor) -> bool:
+    if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or not x.ndim or not x.numel():
+        return False
+    plain = weight.is_floating_point() and weight.ndim == 2 and not isinstance(weight, DTensor)
+    return plain and not torch_private.in_function_transform()
+
+
+def fate_of_input(ctx: Any, position: int) -> str:
+    """What the running backward does with the gradient of a Function's input."""
+    if not ctx.needs_input_grad[position]:
+        return "unwanted"
+    return torch_private.fate_of_gradient(ctx.next_functions[position][0])
+
+
+def goes_to_main_grad(member: Member | None, fate: str) -> bool:
+    """Not if anyone else is to see the gradient: a hook, `autograd.grad`, or a second derivative."""
+    if member is None or fate != "accumulated" or torch.is_grad_enabled():
+        return False
+    param = member.param
+    return torch_private.gradient_hook_count(param) == OWN_HOOKS and param.requires_grad and member_of(param) is member
+
+
+def target_of(member: Member) -> tuple[Tensor, bool]:
+    """Where to add the gradient, and whether to overwrite what is there."""
+    member.engine.backward.notice()
+    assert member.gradient is not None
+    return member.engine.reducer.target(member.gradient)

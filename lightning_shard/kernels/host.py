@@ -1,0 +1,36 @@
+"""Moves small values between the host and the device without stalling either."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def upload(values: Sequence[Any] | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`values` on the device, without making the host wait. torch keeps the pinned block until the copy is done."""
+    table = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
+
+
+def current_stream(device: torch.device) -> int | None:
+    """An upload is only known to have arrived on the stream that made it, so caches of uploads are keyed by this."""
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+
+
+class Flag:
+    """A scalar that kernels read on the device. The host's copy waits for no work that was queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._arrival = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    @cached_property
+    def is_set(self) -> bool:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy.item() != 0
