@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,10 @@ from benchmarks.gpu_checks.timing import median_seconds
 from benchmarks.workload import ADAMW, MAX_GRAD_NORM, TINY, Workload
 from lightning_shard import shard_optimizer
 
-ON_GPU = Workload(layers=12, width=1024, heads=16, vocabulary=32768, batch_size=4, length=1024)
+# The small model's step is as long as the host takes to launch it. The large one keeps the GPU busy.
+SMALL = Workload(layers=12, width=1024, heads=16, vocabulary=32768, batch_size=4, length=1024)
+LARGE = Workload(layers=16, width=2048, heads=16, vocabulary=32768, batch_size=8, length=2048)
+ROOM_FOR_LARGE = 70 * 2**30
 LOSS_TOLERANCE = 0.02
 
 
@@ -53,10 +56,20 @@ CONTENDERS = {
 
 
 def rows(device: torch.device) -> Iterator[dict]:
-    workload = ON_GPU if device.type == "cuda" else TINY
-    template, baseline = workload.build(), None
-    for name, set_up in CONTENDERS.items():
-        row = attempt(name, _measure, set_up, template, workload, device)
+    if device.type != "cuda":
+        yield from _rows(TINY, device, CONTENDERS)
+        return
+    yield from _rows(SMALL, device, CONTENDERS)
+    if torch.cuda.mem_get_info(device)[1] >= ROOM_FOR_LARGE:
+        yield from _rows(LARGE, device, [name for name in CONTENDERS if "offload" not in name])
+
+
+def _rows(workload: Workload, device: torch.device, names: Iterable[str]) -> Iterator[dict]:
+    with device:
+        template, baseline = workload.build(), None
+    size = f"{sum(param.numel() for param in template.parameters()) / 1e6:.0f}M"
+    for name in names:
+        row = attempt(f"{size}, {name}", _measure, CONTENDERS[name], template, workload, device)
         baseline = baseline or row
         if "error" not in row and "error" not in baseline:
             row["speed_beside_DDP"] = baseline["ms"] / row["ms"]
@@ -67,11 +80,11 @@ def rows(device: torch.device) -> Iterator[dict]:
 
 def _measure(set_up, template, workload: Workload, device: torch.device) -> dict:
     on_gpu = device.type == "cuda"
-    rounds, calls = (3, 3) if on_gpu else (1, 1)
+    rounds, calls = (5, 3) if on_gpu else (1, 1)
     batches = [workload.batch(dist.get_rank(), index).to(device) for index in range(1 + (1 + rounds) * calls)]
     gc.collect()
     before = torch.cuda.memory_allocated(device) if on_gpu else 0
-    model, optimizer = set_up(copy.deepcopy(template).to(device), device)
+    model, optimizer = set_up(copy.deepcopy(template), device)
     losses = []
 
     def step():

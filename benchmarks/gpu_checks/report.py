@@ -14,9 +14,9 @@ import torch
 NOTES = {
     "Kernel tests": "Each kernel against float64, on its Triton path and on its torch path.",
     "Training parity": (
-        "Relative errors against a hand-written master-weight loop. Device reads are the most that any step "
-        "made under `torch.cuda.set_sync_debug_mode`: none may fall in forward or backward, and one in the update. "
-        "Offload is exempt."
+        "Relative errors against a hand-written master-weight loop, on at least two ranks, which share a lone GPU. "
+        "Device reads are the most that any step made under `torch.cuda.set_sync_debug_mode`: none may fall in forward "
+        "or backward, and one in the update. The wait for the skip flag's event is not counted. Offload is exempt."
     ),
     "Kernel times": "Bandwidth counts the bytes that the fused form must read and write, as a share of a copy's.",
     "GPT step": "bf16, AdamW and clipping. The median step, and the highest peak of allocated memory on any rank.",

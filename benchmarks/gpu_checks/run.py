@@ -29,7 +29,7 @@ def check_all(device_type: str, world: int, out: Path) -> bool:
     """Writes the report, and returns whether every check passed."""
     out.mkdir(parents=True, exist_ok=True)
     start = time.monotonic()
-    print(f"Kernel tests and training parity, on {world} {device_type} rank(s)...", flush=True)
+    print(f"Kernel tests and training parity, on {device_type}...", flush=True)
     with ThreadPoolExecutor(1) as pool:
         tests = pool.submit(kernel_tests, device_type)
         # On a lone GPU two ranks take turns, so that there is something to shard and to send.

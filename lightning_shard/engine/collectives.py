@@ -114,6 +114,8 @@ def reduce(
             works = []
         elif native and wire == flat.dtype and shards.equal:
             reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            if into is not None and overwrite and into.dtype == flat.dtype:
+                own, terms = into, []  # the sum can land where it belongs
             works = [reduce_scatter(own, flat, group=group, async_op=True)]
         elif native and wire == flat.dtype:
             owned = [(owner, shard) for owner, shard in enumerate(shards) if shard.numel()]

@@ -62,7 +62,7 @@ def _pack(tensor: Tensor) -> _Note | tuple[Tensor, int]:
 def _unpack(saved: _Note | tuple[Tensor, int]) -> Tensor:
     # Autograd leaves this check to whoever sets hooks.
     if not isinstance(saved, _Note):
-        _require_unchanged(saved[0], saved[1], f"a tensor of shape {tuple(saved[0].shape)}")
+        _require_unchanged(*saved)
         return saved[0]
     member = saved.member
     _require_unchanged(member.param, saved.version, member.name)
@@ -73,8 +73,9 @@ def _unpack(saved: _Note | tuple[Tensor, int]) -> Tensor:
     return local if saved.placement is None else torch_private.placed(local, saved.placement)
 
 
-def _require_unchanged(tensor: Tensor, version: int, what: str) -> None:
+def _require_unchanged(tensor: Tensor, version: int, name: str | None = None) -> None:
     if tensor._version != version:
+        what = name or f"a tensor of shape {tuple(tensor.shape)}"
         raise RuntimeError(
             f"one of the variables needed for gradient computation has been modified by an inplace operation: {what} "
             f"is at version {tensor._version}; expected version {version} instead."
