@@ -150,11 +150,15 @@ class Bucket:
     @torch.no_grad()
     def write(self, member: Member, value: Tensor) -> None:
         """Gives a member exact values of its global shape. It is local, and reads no more than this rank holds."""
-        if self.weights is None and member.moved is None and isinstance(value, StoredValue):
+        if self.weights is not None or member.moved is not None or not isinstance(value, StoredValue):
+            self.write_local(member, member.local_part(value), exact=True)
+        elif self.master is None:
             piece = torch.empty(len(member.piece), dtype=value.dtype, device="cpu")
             self._write_piece(member, member.read_piece(value, piece), exact=True)
         else:
-            self.write_local(member, member.local_part(value), exact=True)
+            piece = member.read_piece(value, member.piece_of(self.master))
+            if self.weight_shard is not None:
+                member.piece_of(self.weight_shard).copy_(piece)
 
     @torch.no_grad()
     def write_local(self, member: Member, local: Tensor, exact: bool) -> None:

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
 from torch import nn
 
-from lightning_shard import GroupShardedStrategy
+from lightning_shard import GroupShardedStrategy, full_state_dict
 from lightning_shard.checkpoint import sharded_writer
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.plugin import report
@@ -222,6 +222,27 @@ def _memory_of_a_sharded_save(stage):
 def test_a_sharded_save_needs_less_than_one_unit_of_weights_and_moments(stage):
     for added, unit in ranks.run(2, _memory_of_a_sharded_save, stage):
         assert added < 3 * unit
+
+
+def _memory_of_a_sharded_load():
+    module, added = Module(Net(width=1024, depth=1), adamw), []
+
+    def measure(runner, module):
+        runner.save_checkpoint("a.ckpt", weights_only=True)
+        expected, stored = full_state_dict(module), load_checkpoint("a.ckpt")["state_dict"]
+        module.load_state_dict({name: torch.zeros_like(value) for name, value in expected.items()})
+        ctypes.CDLL(None).malloc_trim(0)
+        added.append(memory_added(lambda: module.load_state_dict(stored)))
+        assert_same(full_state_dict(module), expected)
+
+    plan = strategy(3, dtype="bf16", **SHARDED)
+    trainer(plan, callbacks=[LambdaCallback(on_train_end=measure)]).fit(module, loader(batches(1)))
+    return added[0], module.net.blocks[0].up.weight.nbytes // 2
+
+
+def test_stage_3_reads_its_pieces_straight_into_the_masters():
+    for added, piece in ranks.run(2, _memory_of_a_sharded_load):
+        assert added < piece / 2
 
 
 def _warnings_with_little_memory():
