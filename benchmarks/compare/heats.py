@@ -130,7 +130,10 @@ class Team:
                 try:
                     replies[pipe] = pipe.recv()
                 except (EOFError, ConnectionResetError):
-                    raise self._failure(pipe, "Its process died. If memory ran out, lower --memory.") from None
+                    process = self.processes[self.pipes.index(pipe)]
+                    process.join(5)
+                    cause = f"Its process died with code {process.exitcode}. If memory ran out (-9), lower --memory."
+                    raise self._failure(pipe, cause) from None
                 if isinstance(replies[pipe], str):
                     raise self._failure(pipe, replies[pipe])
         self._signal(signal.SIGSTOP)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import importlib
 import itertools
 import os
@@ -102,6 +103,7 @@ def serve(contender: Contender, job: Job, index: int, folder: Path, pipe: Connec
     with open(folder / f"{index}.log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    faulthandler.enable(2)
     os.environ.update(
         RANK=str(index),
         LOCAL_RANK=str(index),
