@@ -65,6 +65,8 @@ def _rounding(bucket: Bucket, by_kernel: bool) -> Iterator[Tensor | None]:
 def _fused_adam_serves(sharding: Sharding, work: Work) -> bool:
     if sharding.stock not in (Adam, AdamW) or any(bucket.kind.master_dtype != torch.float32 for bucket in work):
         return False
+    if any(len({gradient for gradient, _ in entries}) < len(entries) for entries in work.values()):
+        return False  # torch updates a parameter as often as it is listed, one update after the other
     return not any(
         any(group.get(option) for option in ("amsgrad", "maximize", "capturable", "differentiable"))
         or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
@@ -98,8 +100,8 @@ def _fused_adam(sharding: Sharding, work: Work, publish: Publish, skip: Flag, lo
                     steps=[steps[member] for member in batched],
                     lr=float(group["lr"]),
                     betas=group["betas"],
-                    eps=group["eps"],
-                    weight_decay=group["weight_decay"],
+                    eps=float(group["eps"]),
+                    weight_decay=float(group["weight_decay"]),
                     decoupled=group["decoupled_weight_decay"],
                     grad_factor=first.factor,
                     skip=skip.tensor,

@@ -376,3 +376,20 @@ def test_misuse_is_refused():
         run.model.head.bias.register_post_accumulate_grad_hook(lambda param, run=run: run.optimizer.step())
         with pytest.raises(RuntimeError, match="cannot step during backward"):
             loss_of(run.model, batch(0, 0)).backward()
+
+
+@on_ranks(2)
+def test_a_parameter_that_is_listed_twice_is_updated_twice():
+    """As a tied weight is, in `[*encoder.parameters(), *decoder.parameters()]`."""
+
+    def listing_twice(make_optimizer):
+        def make(params):
+            params = list(params)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
+                return make_optimizer([*params, params[0]])
+
+        return make
+
+    for make_optimizer in (adamw, sgd):
+        compare(make_optimizer=listing_twice(make_optimizer))
