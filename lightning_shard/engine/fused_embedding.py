@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_shard.engine.fusing import fate_of_input, goes_to_main_grad, plain_operands, target_of
+from lightning_shard.engine.fusing import (
+    fate_of_input,
+    goes_to_main_grad,
+    is_customised,
+    origin_of,
+    plain_operands,
+    target_of,
+)
 from lightning_shard.engine.member import Member, member_of
 from lightning_shard.kernels.embedding_grad import add_embedding_grad, dense_embedding_grad
 
@@ -16,18 +23,27 @@ _ROWS_AN_ID = 4  # with fewer, the dense gradient is no larger than the temporar
 
 
 def is_stock(module: nn.Module) -> bool:
-    return type(module).forward is nn.Embedding.forward
+    return origin_of(type(module).forward) == ("torch.nn.modules.sparse", "Embedding.forward")
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     # The name matters: a pickle of the layer looks the method up by it, and so gets the stock one.
     stock: Callable[..., Tensor] = type(self).forward
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(args) != 1 or not torch.is_grad_enabled():
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or len(args) != 1
+        or kwargs
+        or not torch.is_grad_enabled()
+    ):
         return stock(self, *args, **kwargs)
     ids, weight = args[0], self._parameters.get("weight")
     member = member_of(weight)
+    patched = not is_stock(self) or origin_of(nn.functional.embedding) != ("torch.nn.functional", "embedding")
+    if member is None or is_customised(self, member, patched):
+        return stock(self, ids)
     special = self.sparse or self.scale_grad_by_freq or self.max_norm is not None
-    if member is None or special or not weight.requires_grad or not plain_operands(ids, weight):
+    if special or not weight.requires_grad or not plain_operands(ids, weight):
         return stock(self, ids)
     if ids.numel() * _ROWS_AN_ID > len(weight):
         return stock(self, ids)

@@ -3,36 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from lightning_shard.engine.fusing import fate_of_input, goes_to_main_grad, plain_operands, target_of
+from lightning_shard.engine.fusing import (
+    fate_of_input,
+    goes_to_main_grad,
+    is_customised,
+    origin_of,
+    plain_operands,
+    target_of,
+)
 from lightning_shard.engine.member import Member, member_of
 from lightning_shard.kernels.linear_grad import add_bias_grad, add_weight_grad, gains_from_fp32, half_matmul
 
+# The stock forwards, and whether each has its weight transposed.
+_TRANSPOSED: dict[tuple[str | None, str | None], bool] = {
+    ("torch.nn.modules.linear", "Linear.forward"): False,
+    ("transformers.pytorch_utils", "Conv1D.forward"): True,
+}
+
 
 def is_stock(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or _is_conv1d(module)
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """transformers' linear layer with a transposed weight."""
-    function = type(module).forward
-    origin = getattr(function, "__module__", None), getattr(function, "__qualname__", None)
-    return origin == ("transformers.pytorch_utils", "Conv1D.forward")
+    return origin_of(type(module).forward) in _TRANSPOSED
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     # The name matters: a pickle of the layer looks the method up by it, and so gets the stock one.
     stock: Callable[..., Tensor] = type(self).forward
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(args) != 1:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(args) != 1 or kwargs:
         return stock(self, *args, **kwargs)
     x, weight = args[0], self._parameters.get("weight")
-    member = member_of(weight)
-    if member is None or not _can_fuse(x, weight):
+    member, transposed = member_of(weight), _TRANSPOSED.get(origin_of(stock))
+    patched = transposed is None or not isinstance(nn.functional.linear, BuiltinFunctionType)
+    if member is None or is_customised(self, member, patched) or not _can_fuse(x, weight):
         return stock(self, x)
     device_type = x.device.type
     if torch.is_autocast_enabled(device_type) and torch.float64 not in (x.dtype, weight.dtype):
@@ -45,7 +53,7 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         weight = weight.detach()  # nothing to fuse, but the products are faster here
     bias = self.bias
     # Reshaping happens out here, since a view made inside a Function may not be edited in place.
-    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, member, stock is not nn.Linear.forward)
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, member, transposed)
     return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[1])
 
 

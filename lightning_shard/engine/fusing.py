@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_shard.engine import torch_private
 from lightning_shard.engine.backward import OWN_HOOKS
 from lightning_shard.engine.member import Member, member_of
+
+_customised: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def origin_of(function: Any) -> tuple[str | None, str | None]:
+    """Its module and name. A patch made with `functools.wraps` copies `__module__`, but not the globals."""
+    return getattr(function, "__globals__", {}).get("__name__"), getattr(function, "__qualname__", None)
+
+
+def is_customised(layer: nn.Module, member: Member, patched: bool) -> bool:
+    """Whether the layer's own forward would run code of the user's, which a fused one would leave out.
+
+    A layer that has been trained so stays unfused: a recomputation must save the tensors that the forward pass did,
+    also when a mode or a patch has ended by then.
+    """
+    overridden = member.given_class.__torch_function__ is not torch_private.no_torch_function
+    if patched or overridden or layer.weight is not member.param or torch_private.in_function_mode():
+        if torch.is_grad_enabled():
+            _customised.add(layer)
+        return True
+    return layer in _customised
 
 
 def plain_operands(x: Any, weight: Tensor) -> bool:

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d
 from torch.distributed.tensor import DTensor
 from torch.utils import _foreach_utils
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
@@ -55,6 +56,13 @@ def fate_of_gradient(accumulator: Node | None) -> Literal["accumulated", "return
 
 def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def in_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is active, other than that of a default device."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:

@@ -60,3 +60,11 @@ def test_a_running_profiler_is_noticed():
     assert not torch_private.profiling()
     with torch.profiler.profile():
         assert torch_private.profiling()
+
+
+def test_function_modes_are_noticed_but_not_a_default_device():
+    with torch.device("cpu"):
+        assert not torch_private.in_function_mode()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert torch_private.in_function_mode()
+    assert not torch_private.in_function_mode()
