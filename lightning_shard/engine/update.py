@@ -47,7 +47,7 @@ def step(sharding: Sharding, loss: Any, kwargs: dict[str, Any]) -> None:
             if gradient.store.overflows is not None:
                 overflows.append(gradient.store.overflows)
                 gradient.store.overflows = None
-    gradients = [gradient for entries in work.values() for gradient, _ in entries]
+    gradients = list(dict.fromkeys(gradient for entries in work.values() for gradient, _ in entries))
     if gradients:
         squares, unclipped_squares, non_finite = totals_of(gradients)
         engine.grad_norm = unclipped_squares.sqrt()

@@ -144,7 +144,7 @@ def _lamb(sharding: Sharding, work: Work, publish: Publish, skip: Flag, loss: An
     with contextlib.ExitStack() as stack:
         for bucket, entries in work.items():
             weights = stack.enter_context(_rounding(bucket, by_kernel=True))
-            for gradient, group in entries:
+            for gradient, group in dict(entries).items():  # listed twice, a piece would race with itself on a GPU
                 member = gradient.member
                 master, weight = member.piece_of(bucket.exact), None if weights is None else member.piece_of(weights)
                 dtype, counted = bucket.kind.dtype, bucket.counted

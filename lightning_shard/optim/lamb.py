@@ -129,10 +129,10 @@ class DistributedFusedLamb(Optimizer):
                 "clip_after_allreduce=False clips each rank's own gradient, but DDP has averaged the gradients before "
                 "the optimizer sees them. Use GroupShardedStrategy(stage=1), or clip_after_allreduce=True."
             )
-        used = [(param, group) for group in self.param_groups for param in group["params"] if param.grad is not None]
+        used = {param: group for group in self.param_groups for param in group["params"] if param.grad is not None}
         if not used:
             return loss
-        grads = [_flat_grad(param) for param, _ in used]
+        grads = [_flat_grad(param) for param in used]
         norm, finite = _global_norm(grads)
         if not finite:
             warnings.warn("DistributedFusedLamb skipped a step: a gradient holds inf or NaN.", stacklevel=2)
@@ -140,7 +140,7 @@ class DistributedFusedLamb(Optimizer):
         factor = 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
         factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         pieces = []
-        for (param, group), grad in zip(used, grads, strict=True):
+        for (param, group), grad in zip(used.items(), grads, strict=True):
             flat = param.detach().contiguous().view(-1)
             master, weight = self._whole_master(param, flat), flat if param.dtype in HALVES else None
             kind = (master.device, master.dtype)

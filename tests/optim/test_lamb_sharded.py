@@ -307,3 +307,27 @@ def fit():
 
 def test_through_a_trainer():
     ranks.run(2, fit)
+
+
+def _with_a_parameter_listed_twice():
+    for stage in (None, 1, 2, 3):
+        model, params = make_model(), list(make_model().parameters())
+        reference = PlainLamb(params, lr=0.01, max_grad_norm=0.5)
+        with pytest.warns(UserWarning, match="duplicate parameters"):
+            optimizer = DistributedFusedLamb([*model.parameters(), model.matrix], lr=0.01, max_grad_norm=0.5)
+        if stage:
+            shard(model, optimizer, stage)
+        for index in (0, 2):
+            grads = mean_of_all([index])
+            reference.step(grads)
+            if stage:
+                train_step(model, optimizer, [index])
+            else:
+                for param, grad in zip(model.parameters(), grads, strict=True):
+                    param.grad = grad.float()
+                optimizer.step()
+        torch.testing.assert_close(masters_of(model), [value.float() for value in reference.params])
+
+
+def test_a_parameter_that_is_listed_twice_counts_once():
+    ranks.run(2, _with_a_parameter_listed_twice)
