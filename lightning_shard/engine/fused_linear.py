@@ -50,10 +50,13 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not (weight.requires_grad and torch.is_grad_enabled()):
         if not gains_from_fp32(x, weight):
             return stock(self, x)
-        weight = weight.detach()  # nothing to fuse, but the products are faster here
+        # Nothing to fuse, but the products are faster here. The weight is saved as the stock forward would save it.
+        weight, transposed = weight.detach() if transposed else weight.detach().t(), True
     bias = self.bias
     # Reshaping happens out here, since a view made inside a Function may not be edited in place.
-    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, member, transposed)
+    # The leading 1 sets the saved input apart from the stock one: if a checkpoint recomputes this call unfused, torch's
+    # check of the shapes raises, where it would take a square weight's transpose for the weight.
+    rows = _Linear.apply(x.reshape(1, -1, x.shape[-1]), weight, bias, member, transposed)
     return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[1])
 
 
@@ -72,22 +75,22 @@ class _Linear(torch.autograd.Function):
         ctx.members, ctx.transposed = (member, member_of(bias)), transposed
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         weight = _as(weight, x.dtype)
-        return half_matmul(x, weight if transposed else weight.t(), None if bias is None else _as(bias, x.dtype))
+        return half_matmul(x[0], weight if transposed else weight.t(), None if bias is None else _as(bias, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
         weight = weight.t() if ctx.transposed else weight
-        dx = half_matmul(dout, _as(weight, dout.dtype)) if ctx.needs_input_grad[0] else None
+        dx = half_matmul(dout, _as(weight, dout.dtype))[None] if ctx.needs_input_grad[0] else None
         dtype = weight.dtype
         del weight  # at stage 3 its memory may be wanted for the next unit
         dweight = dbias = None
         (of_weight, of_bias), fate = ctx.members, fate_of_input(ctx, 1)
         if goes_to_main_grad(of_weight, fate):
             target, overwrite = target_of(of_weight)
-            add_weight_grad(x, dout, target.t() if ctx.transposed else target, overwrite=overwrite)
+            add_weight_grad(x[0], dout, target.t() if ctx.transposed else target, overwrite=overwrite)
         elif fate != "unwanted":
-            dweight = (x.t().mm(dout) if ctx.transposed else dout.t().mm(x)).to(dtype)
+            dweight = (x[0].t().mm(dout) if ctx.transposed else dout.t().mm(x[0])).to(dtype)
         fate = fate_of_input(ctx, 2)
         if goes_to_main_grad(of_bias, fate):
             target, overwrite = target_of(of_bias)

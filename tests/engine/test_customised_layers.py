@@ -4,11 +4,13 @@ import contextlib
 import functools
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
+from lightning_shard.engine import fused_linear
 from tests.engine.side_by_side import Sharded, compare, on_ranks
 from tests.engine.test_fused_embedding import Lookup, fused_calls
 from tests.training import STAGES, loss_of
@@ -101,6 +103,34 @@ class Recomputed(nn.Module):
 @on_ranks(2)
 def test_recomputation_after_a_mode_has_ended():
     compare(under(Watching), Recomputed)
+
+
+def recomputed_after_a_first_mode(layer):
+    """The gradient of the input. All operands are square, so their shapes alone cannot tell them apart."""
+    x = torch.arange(9.0).view(3, 3).requires_grad_()
+    output = checkpoint(layer, x, use_reentrant=False)
+    with Watching():
+        layer(x)
+    output.sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@on_ranks(2)
+def test_a_fused_call_that_is_recomputed_unfused_raises(bias):
+    for stage in STAGES:
+        with pytest.raises(CheckpointError, match="different metadata"):
+            recomputed_after_a_first_mode(Sharded(stage, nn.Linear(3, 3, bias)).model)
+
+
+@on_ranks(2)
+def test_a_frozen_call_that_is_recomputed_unfused_is_right():
+    for stage in STAGES:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3))
+        expected = torch.ones(3, 3) @ model[0].weight
+        with mock.patch.object(fused_linear, "gains_from_fp32", return_value=True):
+            torch.testing.assert_close(recomputed_after_a_first_mode(Sharded(stage, model).model[0]), expected)
 
 
 @on_ranks(2)
