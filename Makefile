@@ -1,24 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 LIBRARIES_VENV ?= .venv-libraries
+NEWEST_VENV ?= .venv-newest
 START ?= 0
 SEEDS ?= 2000
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup
-QUICK := differential compat meta_init test_public_api.py test_docs.py optim/test_lamb.py \
-	$(addprefix engine/test_,gradient_habits.py stage_3.py overflow.py fused_linear.py layout.py step_cost.py) \
-	$(addprefix plugin/test_,precision.py metrics_and_buffers.py ranks_apart.py set_up.py) \
-	$(addprefix checkpoint/test_,formats.py fixtures.py) $(addprefix kernels/test_,accumulate.py adamw.py norms.py)
+PYTEST := -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: test test-quick test-libraries fuzz lint demo bench bench-host bench-link gpu-check package-check
+.PHONY: test test-all test-newest test-libraries fuzz lint demo bench bench-host bench-link gpu-check package-check
 
 test: $(VENV)/.dev
-	$(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-quick: $(VENV)/.dev
-	$(PYTEST) $(addprefix tests/,$(QUICK)) $(ARGS)
+test-all: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+# What a new user gets: no constraints, and the newest release of everything, looked up again on each run.
+test-newest: $(NEWEST_VENV)/bin/uv
+	$< pip install --quiet --python $(NEWEST_VENV)/bin/python --upgrade --editable '.[dev]'
+	$< pip list --quiet --python $(NEWEST_VENV)/bin/python | grep -E '^(torch|lightning) '
+	$(NEWEST_VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+$(NEWEST_VENV)/bin/uv:
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --quiet uv
 
 # Real Lightning libraries against DDP. They get a venv of their own, which takes torch and the rest from the first.
 test-libraries: $(LIBRARIES_VENV)/.installed

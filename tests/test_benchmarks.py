@@ -27,6 +27,8 @@ from benchmarks.compare.results import AT_LOSS, PEAK, SPEED, Series, Target, jud
 from benchmarks.workload import TINY, W
 from tests import ranks
 
+pytestmark = pytest.mark.slow
+
 TARGETS = [
     Target("stage2", measure, ("ddp", "zero2"), limit)
     for measure, limit in ((SPEED, 1.2), (AT_LOSS, 1.02), (PEAK, 1.05))

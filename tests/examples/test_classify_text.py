@@ -1,9 +1,12 @@
 import random
 import re
 
+import pytest
 from transformers import pipeline
 
 from tests.examples.scripts import run_example
+
+pytestmark = pytest.mark.slow
 
 LETTERS = {"NA": "abcdé", "007": "jklm", "7": "wxyz", "café": "0123"}
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.examples.scripts import run_example
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_follows_ddp_and_resumes(tmp_path):
     under_ddp = ["--steps=4", "--strategy=ddp", "--checkpoint=ddp.ckpt"]

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.examples import EXAMPLES
 from tests.examples.scripts import logged_losses, perplexities, run_example
 
+pytestmark = pytest.mark.slow
+
 TEXT = "".join(f"Line {number}: the quick brown fox jumps over the lazy dog.\n" for number in range(40))
 CONFIGS = sorted(path.stem for path in (EXAMPLES / "configs").glob("*.yaml"))
 

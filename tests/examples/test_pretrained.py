@@ -13,6 +13,8 @@ from benchmarks.compare.matmul import multiply_bf16_in_fp32
 from lightning_shard.kernels.cpu_matmul import cpu_multiplies
 from tests import ranks, training
 
+pytestmark = pytest.mark.slow
+
 STEPS = 4
 
 

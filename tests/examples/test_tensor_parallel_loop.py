@@ -5,6 +5,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.examples.scripts import perplexities, run_example
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_two_by_two_mesh_equals_one_process(tmp_path, tiny_llama):
     text = tmp_path / "notes.txt"

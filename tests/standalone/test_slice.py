@@ -23,6 +23,8 @@ from tests.standalone.plugin.test_lightning_cli import (
 from tests.standalone.plugin.test_lightning_private import *
 from tests.standalone.plugin.test_precision import test_every_precision_with_every_name, test_plugins
 
+pytestmark = pytest.mark.slow
+
 
 def test_these_tests_use_the_other_namespace():
     assert issubclass(training.Module, pytorch_lightning.LightningModule)
