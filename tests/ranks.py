@@ -6,6 +6,8 @@ away after any failure, or if the function has left something behind that `_glob
 
 `outcomes` and `errors`, which are for faults, start processes of their own. So does `run` with `fresh=True`, `env` or
 another backend. Ask for that in a test that changes other global state, or that measures the whole process.
+
+`run_simulated` is `run` on simulated GPUs, with long-lived workers of its own. See `tests/simulated_device`.
 """
 
 import atexit
@@ -28,6 +30,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_only
@@ -36,10 +39,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_shard.engine.comm.groups import batch_scheduled_threads
 from tests import nccl_like
+from tests.simulated_device import build, installation
+from tests.simulated_device.checker import checker
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = []
 _SECONDS_AFTER_A_FAILURE = 5
+_SIMULATED_DEVICES = 4
 _WATCHED_MODULES = ("torch", "torch.distributed", "torch.nn.functional", "os", "time")
 
 
@@ -54,7 +60,7 @@ preload("lightning_shard", "torch._dynamo", "torch.distributed.tensor.parallel",
 
 @dataclass
 class Failure:
-    """How a rank ended when it returned nothing: `kind` is the exception's class name, or "died"."""
+    """How a rank ended when it returned nothing: `kind` is the exception's class name, "died" or "fault"."""
 
     kind: str
     message: str
@@ -96,9 +102,10 @@ def _call(rank, world, environment, folder, backend, call):
         if backend:
             with batch_scheduled_threads():
                 dist.init_process_group(backend, rank=rank, world_size=world)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
     except BaseException as error:
-        return Failure(type(error).__name__, str(error), traceback.format_exc())
+        return Failure(type(error).__name__, str(error), "\n".join([traceback.format_exc(), *checker.faults]))
+    return Failure("fault", "\n".join(checker.faults)) if checker.faults else result
 
 
 def _global_state():
@@ -118,9 +125,11 @@ def _global_state():
     return state
 
 
-def _serve(rank, pipe, core):
+def _serve(rank, pipe, core, simulated):
     if core is not None:
         os.sched_setaffinity(0, [core])
+    if simulated:
+        installation.install(_SIMULATED_DEVICES)
     gc.freeze()  # or each full collection would walk, and so copy, all that the server has imported
     environment, random_state, first_rank = dict(os.environ), torch.get_rng_state(), rank_zero_only.rank
     with contextlib.suppress(EOFError):
@@ -144,6 +153,8 @@ def _serve(rank, pipe, core):
             torch.set_rng_state(random_state)
             rank_zero_only.rank = first_rank
             gc.collect()
+            if simulated:
+                installation.reset()
             before, state = state, _global_state()
             pipe.send(all(state.get(key) == value for key, value in before.items()))
 
@@ -157,9 +168,9 @@ def _own_core():
 
 
 class _Worker:
-    def __init__(self, rank, core):
+    def __init__(self, rank, core, simulated):
         self.pipe, theirs = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_serve, args=(rank, theirs, core))
+        self.process = _CONTEXT.Process(target=_serve, args=(rank, theirs, core, simulated))
         self.process.start()
         theirs.close()
 
@@ -169,13 +180,14 @@ class _Worker:
         self.pipe.close()
 
 
-_idle = []  # by rank
+_idle = {False: [], True: []}  # by whether their device is simulated, and then by rank
 
 
 @atexit.register
 def _end_idle_workers():
-    while _idle:
-        _idle.pop().end()
+    for workers in _idle.values():
+        while workers:
+            workers.pop().end()
 
 
 def _stacks(workers, log):
@@ -216,7 +228,7 @@ def _tidy(workers):
         return False
 
 
-def _launch(world, function, args, kwargs, limit, backend, env, fresh, patient):
+def _launch(world, function, args, kwargs, limit, backend, env, fresh, patient, simulated=False):
     environment = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
@@ -226,8 +238,8 @@ def _launch(world, function, args, kwargs, limit, backend, env, fresh, patient):
         **(env or {}),
     }
     call = pickle.dumps((function, args, kwargs))
-    workers = [] if fresh else _idle
-    workers += [_Worker(rank, None if fresh else _own_core()) for rank in range(len(workers), world)]
+    workers = [] if fresh else _idle[simulated]
+    workers += [_Worker(rank, None if fresh else _own_core(), simulated) for rank in range(len(workers), world)]
     reusable = False
     with tempfile.TemporaryDirectory() as scratch:
         folder, log = f"{scratch}/ranks", Path(f"{scratch}/ranks.stack")
@@ -244,6 +256,16 @@ def _launch(world, function, args, kwargs, limit, backend, env, fresh, patient):
     return results
 
 
+def _without_failures(results):
+    failures = [
+        f"rank {rank}: {result.trace or result.message}"
+        for rank, result in enumerate(results)
+        if isinstance(result, Failure)
+    ]
+    assert not failures, "\n".join(failures)
+    return results
+
+
 def outcomes(world, function, *args, limit=120, backend="gloo", env=None, **kwargs):
     """Each rank's return value or `Failure`. Ranks share a scratch working directory. Fails the test on a hang."""
     return _launch(world, function, args, kwargs, limit, backend, env, fresh=True, patient=True)
@@ -252,14 +274,24 @@ def outcomes(world, function, *args, limit=120, backend="gloo", env=None, **kwar
 def run(world, function, *args, limit=120, backend="gloo", env=None, fresh=False, **kwargs):
     """Each rank's return value. An exception on any rank fails the test with its traceback."""
     fresh = fresh or backend != "gloo" or env is not None
-    results = _launch(world, function, args, kwargs, limit, backend, env, fresh, patient=False)
-    failures = [
-        f"rank {rank}: {result.trace or result.message}"
-        for rank, result in enumerate(results)
-        if isinstance(result, Failure)
-    ]
-    assert not failures, "\n".join(failures)
-    return results
+    return _without_failures(_launch(world, function, args, kwargs, limit, backend, env, fresh, patient=False))
+
+
+def need_simulated_device():
+    """Skips the test if the device cannot be simulated here. In CI that fails it, so that no run goes without."""
+    if obstacle := build.obstacle():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
+    build.library()
+
+
+def run_simulated(world, function, *args, limit=120, backend="nccl", env=None, fresh=False, **kwargs):
+    """`run`, with a simulated GPU for each rank. A race or another fault that the device finds fails the test.
+
+    With `backend=None` no process group is made and no device is chosen, so that Lightning can do both.
+    """
+    need_simulated_device()
+    results = _launch(world, function, args, kwargs, limit, backend, env, fresh, patient=False, simulated=True)
+    return _without_failures(results)
 
 
 def errors(world, function, *args, **kwargs):

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from lightning_shard.kernels import adamw, dispatch, edits, lamb, norms, slices
+from tests.simulated_device.triton_kernels import interpreting
 
 # "torch" is the CPU's path and "unread" the form that it takes on a GPU. "triton" runs on a GPU, or else interpreted.
 PATHS = ["torch", "unread", "triton"]
@@ -28,27 +29,8 @@ def choosing_afresh():
 
 @contextlib.contextmanager
 def interpreted():
-    """CPU tensors go to the Triton kernels, in Triton's interpreter.
-
-    TRITON_INTERPRET=1 does the same, but only if it is set before anything has imported Triton.
-    """
-    from triton.runtime.interpreter import InterpretedFunction
-    from triton.runtime.jit import JITFunction
-
-    def launch(self, *args, **kwargs):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # NumPy's, about inf and NaN.
-            return InterpretedFunction(self.fn).run(*args, **kwargs)
-
-    def call(self, *args, **kwargs):
-        return InterpretedFunction(self.fn)(*args, **kwargs)
-
-    with (
-        mock.patch.object(JITFunction, "run", launch),
-        mock.patch.object(JITFunction, "__call__", call),
-        mock.patch.multiple(dispatch, FUSED_DEVICE_TYPES={"cpu"}, WORTH_A_LAUNCH=1),
-        choosing_afresh(),
-    ):
+    """CPU tensors go to the Triton kernels, in Triton's interpreter."""
+    with interpreting(), mock.patch.multiple(dispatch, FUSED_DEVICE_TYPES={"cpu"}, WORTH_A_LAUNCH=1), choosing_afresh():
         yield
 
 

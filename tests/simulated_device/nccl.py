@@ -1,0 +1,78 @@
+"""The `nccl` backend: gloo, registered for `cuda` alone. torch's own code makes and splits the groups.
+
+`native/collectives.h` gives its collectives NCCL's order, and compares them between the ranks.
+"""
+
+import functools
+import types
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+# torch keeps only the C++ half of a backend, and would later get it back as a plain ProcessGroupGloo.
+_communicators = []
+
+
+class ProcessGroupNCCL(dist.ProcessGroupGloo):
+    Options = types.SimpleNamespace
+
+    def __init__(self, store, rank, size, options):
+        super().__init__(store, rank, size, timeout=options._timeout)
+        self.options.global_ranks_in_group = options.global_ranks_in_group
+        self.options.group_name = options.group_name
+        _communicators.append(self)
+
+    def perform_nocolor_split(self, device):
+        """NCCL needs the ranks outside a new group to take part in the split. gloo does not."""
+
+
+def forget_communicators():
+    _communicators.clear()
+
+
+def _copy_options(options, memo):
+    """`split_group` deep-copies a backend's options, which gloo's do not allow."""
+    copy = type(options)()
+    copy._devices = options._devices
+    copy._timeout = options._timeout
+    copy._threads = options._threads
+    return copy
+
+
+def _averaging_integers(stock):
+    """NCCL can, and Lightning asks for it when it logs an integer. gloo cannot."""
+
+    def allreduce(group, tensors, *args, **kwargs):
+        options = args[0] if args else None
+        if getattr(options, "reduceOp", None) != dist.ReduceOp.AVG or tensors[0].is_floating_point():
+            return stock(group, tensors, *args, **kwargs)
+        options.reduceOp = dist.ReduceOp.SUM
+        work = stock(group, tensors, options)
+        work.wait()
+        tensors[0].floor_divide_(group.size())
+        return work
+
+    return allreduce
+
+
+def _between_synchronizations(stock):
+    """Lightning builds DDP on a side stream that it does not order with the default one. That race is not ours."""
+
+    @functools.wraps(stock)
+    def __init__(*args, **kwargs):
+        torch.cuda.synchronize()
+        stock(*args, **kwargs)
+        torch.cuda.synchronize()
+
+    return __init__
+
+
+def install():
+    vars(dist.distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
+    torch._C._nccl_version = lambda: 2 << 32 | 28 << 16  # 2.28.0
+    torch._C._nccl_version_suffix = bytes
+    dist.ProcessGroupGloo._Options.__deepcopy__ = _copy_options
+    dist.ProcessGroup.allreduce = _averaging_integers(dist.ProcessGroup.allreduce)
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # this build's DDP has no timer for CUDA
+    DistributedDataParallel.__init__ = _between_synchronizations(DistributedDataParallel.__init__)
