@@ -17,8 +17,8 @@ from lightning_shard.checkpoint.export import export_full, export_safetensors
 from lightning_shard.checkpoint.summary import render, summarise
 from lightning_shard.engine.plan.settings import DTYPES
 from lightning_shard.planner import command as planning
-from lightning_shard.planner.inputs.quantities import byte_count
 from lightning_shard.planner.models import model_of_config
+from lightning_shard.planner.quantities import byte_count
 
 _DTYPE_NAMES = sorted(DTYPES, key=lambda name: -DTYPES[name].itemsize)
 _FULL_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")

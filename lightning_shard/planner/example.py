@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard._compat.torch_private import tree_leaves, tree_map
+from lightning_shard.planner import limits
 from lightning_shard.planner.fake_run import keeps_values
-from lightning_shard.planner.inputs import limits
 
 LossFunction = Callable[[nn.Module, Any], Tensor]
 

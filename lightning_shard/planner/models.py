@@ -18,8 +18,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from lightning_shard._compat.transformers_private import build_from_config, no_split_class_names
 from lightning_shard.engine.plan.settings import Settings
 from lightning_shard.engine.plan.units import plan_units
-from lightning_shard.planner.inputs import limits
-from lightning_shard.planner.inputs.config import check_config, is_hub_name, read_config
+from lightning_shard.planner import limits
+from lightning_shard.planner.config import check_config, is_hub_name, read_config
 
 _WIDTH_A_LAYER = 128
 _SQUARES_A_LAYER = (1, 1, 1, 1, 4, 4)  # attention's four matrices and the MLP's two, in units of the width squared

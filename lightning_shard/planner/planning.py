@@ -22,11 +22,11 @@ from lightning_shard.engine.plan.settings import (
     require_choice,
     require_count,
 )
+from lightning_shard.planner import limits
 from lightning_shard.planner.candidates import Replicated, Sharded
 from lightning_shard.planner.example import Example, LossFunction
-from lightning_shard.planner.inputs import limits
-from lightning_shard.planner.inputs.quantities import memory_sizes, parameter_count
 from lightning_shard.planner.models import block_classes, model_of_size
+from lightning_shard.planner.quantities import memory_sizes, parameter_count
 from lightning_shard.planner.result import MOST_DEVICES, Option, Plan
 from lightning_shard.planner.stand_ins import parameters_in
 from lightning_shard.planner.timeline import DeviceType, Recorder

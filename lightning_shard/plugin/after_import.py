@@ -19,7 +19,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 
 class _Finder(MetaPathFinder):
-    """It stays in `sys.meta_path`: a package may be looked up without being imported, and an import may fail."""
+    """It stays in `sys.meta_path` until an import succeeds: a package may be looked up without being imported."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
@@ -31,9 +31,14 @@ class _Finder(MetaPathFinder):
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if spec.loader is not None:
-                    spec.loader = _Loader(spec.loader, self._action)
+                    spec.loader = _Loader(spec.loader, self._imported)
                 return spec
         return None
+
+    def _imported(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        self._action()
 
 
 class _Loader(Loader):

@@ -1,13 +1,14 @@
 """What the strategies for the Trainer and for Fabric share: the arguments, the ranks, and Lightning's collectives.
 
-A new argument of the strategy is written here and nowhere else in this package.
+An option of the engine is declared in `Settings`, with its default and its check. The signature here only lists it,
+because LightningCLI and editors read signatures.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -27,7 +28,6 @@ from lightning_shard.engine.comm.store import default_group_under_fresh_prefix
 from lightning_shard.engine.plan.selection import Selector
 from lightning_shard.engine.plan.settings import (
     DTYPES,
-    PERSIST_BELOW,
     DtypeName,
     Fusion,
     Settings,
@@ -50,21 +50,21 @@ class StrategyBase(_DDPStrategy):
 
     def __init__(
         self,
-        stage: int = 2,
+        stage: int = Settings.stage,
         dtype: DtypeName | None = None,
-        reduce_dtype: DtypeName = "fp32",
-        bucket_size: int | None = None,
-        overlap: bool = True,
-        fuse_grad_accumulation: Fusion = "auto",
-        sync_buffers: bool = True,
-        offload: bool = False,
+        reduce_dtype: DtypeName = Settings.reduce_dtype,
+        bucket_size: int | None = Settings.bucket_size,
+        overlap: bool = Settings.overlap,
+        fuse_grad_accumulation: Fusion = Settings.fuse_grad_accumulation,
+        sync_buffers: bool = Settings.sync_buffers,
+        offload: bool = Settings.offload,
         shard_size: int | Literal["node"] | None = None,
         tensor_parallel_size: int = 1,
-        unit_classes: Sequence[Selector] | None = None,
-        replicated_classes: Sequence[Selector] = (),
-        persist_below: int = PERSIST_BELOW,
-        reshard_after_forward: bool = True,
-        activation_checkpointing: Sequence[Selector] = (),
+        unit_classes: Sequence[Selector] | None = Settings.unit_classes,
+        replicated_classes: Sequence[Selector] = Settings.replicated_classes,
+        persist_below: int = Settings.persist_below,
+        reshard_after_forward: bool = Settings.reshard_after_forward,
+        activation_checkpointing: Sequence[Selector] = Settings.activation_checkpointing,
         checkpoint_format: Literal["full", "sharded"] = "full",
         save_in_background: bool = False,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
@@ -75,8 +75,8 @@ class StrategyBase(_DDPStrategy):
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
-        state_dtype: StateDtype = "fp32",
-        replay: bool = True,
+        state_dtype: StateDtype = Settings.state_dtype,
+        replay: bool = Settings.replay,
     ) -> None:
         """Data-parallel training, as with DDP, in which each rank keeps only a part of the training state.
 
@@ -119,22 +119,8 @@ class StrategyBase(_DDPStrategy):
             raise ValueError("save_in_background=True needs checkpoint_format='sharded'.")
         if not isinstance(timeout, timedelta | None):
             raise ValueError(f"timeout={timeout!r} is not allowed. Pass a datetime.timedelta, or None.")
-        self.settings = Settings(
-            stage=stage,
-            reduce_dtype=reduce_dtype,
-            bucket_size=bucket_size,
-            overlap=overlap,
-            fuse_grad_accumulation=fuse_grad_accumulation,
-            sync_buffers=sync_buffers,
-            offload=offload,
-            unit_classes=unit_classes,
-            replicated_classes=replicated_classes,
-            persist_below=persist_below,
-            reshard_after_forward=reshard_after_forward,
-            activation_checkpointing=activation_checkpointing,
-            state_dtype=state_dtype,
-            replay=replay,
-        )
+        given = locals()
+        self.settings = Settings(**{field.name: given[field.name] for field in fields(Settings) if field.name in given})
         self.stage, self.dtype = stage, dtype
         self.shard_size, self.tensor_parallel_size = shard_size, tensor_parallel_size
         self.checkpoint_format, self.save_in_background = checkpoint_format, save_in_background

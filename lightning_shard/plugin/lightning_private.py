@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
 import torch
-from lightning.fabric.connector import _Connector
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule, Trainer
@@ -17,7 +15,6 @@ from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging,
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -93,17 +90,6 @@ def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[No
             delattr(owner, method)
         else:
             setattr(owner, method, own)
-
-
-def precision_flag_as_given() -> Any:
-    """While a Trainer or Fabric is being built: its `precision=`, which it overwrites before it tells a strategy."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if is_a(owner, _AcceleratorConnector) or is_a(owner, _Connector):
-            return frame.f_locals.get("precision")
-        frame = frame.f_back
-    return None
 
 
 def is_placeholder(optimizer: Any) -> bool:

@@ -24,7 +24,6 @@ from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.plan.selection import Selector
 from lightning_shard.engine.plan.settings import DTYPES, DtypeName, PrecisionSettings
 from lightning_shard.engine.update.shard import optimizer_shard_of
-from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.namespaces import counterpart, is_a, is_exactly
 
 _NAMES: dict[str, Any] = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}
@@ -258,8 +257,8 @@ def translate(plugin: Any, dtype: DtypeName | None, ours: type[PrecisionMixin]) 
     if not is_exactly(plugin, MixedPrecision, HalfPrecision, fabric.MixedPrecision, fabric.HalfPrecision):
         raise ValueError(_refusal(plugin, plugin.precision, dtype))
     name: str = plugin.precision
-    if dtype is not None and lightning_private.precision_flag_as_given() in ("16-mixed", "16", 16):
-        name = "16-mixed"  # on the CPU Lightning has put bf16 in its place
+    if dtype == "fp16" and name == "bf16-mixed" and plugin.device == "cpu":
+        name = "16-mixed"  # on the CPU Lightning puts bf16 in its place, before a strategy sees the flag
     asked: DtypeName = "bf16" if name.startswith("bf16") else "fp16"
     if dtype not in (None, asked):
         raise ValueError(_refusal(plugin, name, dtype))

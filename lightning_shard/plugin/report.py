@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import psutil
+
 
 def available_host_bytes() -> int:
     """Within the container's limit, if there is one."""
-    available = _available_on_machine()
+    available = psutil.virtual_memory().available
     group = Path("/sys/fs/cgroup")
     try:
         statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
@@ -15,12 +17,3 @@ def available_host_bytes() -> int:
         return min(available, int((group / "memory.max").read_text()) - in_use)
     except (OSError, KeyError, ValueError):
         return available
-
-
-def _available_on_machine() -> int:
-    try:
-        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    except (OSError, IndexError):
-        import psutil  # Only off Linux, so that the GPU check runs where nothing but torch and Lightning is installed.
-
-        return psutil.virtual_memory().available

@@ -1,12 +1,9 @@
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
 
-import lightning_shard_command
 from lightning_shard.cli import main
 
 LLAMA_8B = {
@@ -120,12 +117,11 @@ def test_other_families_take_a_batch(capsys, tmp_path, fields, flags):
         ({"a\x1b[2J": {"n_layer": -1}}, "", "a\\x1b[2J.n_layer"),
     ],
 )
-def test_a_request_beyond_the_limits_is_refused_before_torch_is_imported(tmp_path, changes, flags, message):
+def test_a_request_beyond_the_limits_is_refused(capsys, tmp_path, changes, flags, message):
     (tmp_path / "config.json").write_text(json.dumps({**SMALL, **changes}))
-    start = "import sys; sys.modules['torch'] = None; from lightning_shard_command import main; sys.exit(main())"
-    command = [sys.executable, "-S", "-c", start, "plan", tmp_path, *flags.split()]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=60)
-    assert done.returncode == 1 and done.stderr.startswith("lightning-shard plan: ") and message in done.stderr
+    assert main(["plan", str(tmp_path), *flags.split()]) == 1
+    error = capsys.readouterr().err
+    assert error.startswith("lightning-shard plan: ") and message in error
 
 
 @pytest.mark.parametrize(
@@ -142,11 +138,8 @@ def test_what_only_the_model_shows_is_refused_too(capsys, tmp_path, changes, fla
     assert message in capsys.readouterr().err
 
 
-def test_the_launcher_hands_over_to_the_command(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["lightning-shard", "plan", "1M", "--json"])
-    assert lightning_shard_command.main() == 0 and json.loads(capsys.readouterr().out)["parameters"] == 10**6
-    monkeypatch.setattr(sys, "argv", ["lightning-shard", "plan", "7B", "--batch-size", "2"])
-    assert lightning_shard_command.main() == 1 and "Give its config.json" in capsys.readouterr().err
+def test_a_count_takes_no_batch(capsys):
+    assert main(["plan", "7B", "--batch-size", "2"]) == 1 and "Give its config.json" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

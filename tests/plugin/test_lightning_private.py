@@ -11,7 +11,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torchmetrics import MeanMetric
 
@@ -82,20 +81,6 @@ def test_a_metric_syncs_through_the_method_that_is_wrapped_and_its_copy_does_not
         assert copy.deepcopy(metric).compute() == 3 and calls == []
         metric.compute()
     assert calls == [{"process_group": None}] and private.METRIC_SYNC not in vars(metric)
-
-
-def test_the_precision_flag_is_seen_before_lightning_replaces_it():
-    seen = []
-
-    class Noting(SingleDeviceStrategy):
-        precision_plugin = SingleDeviceStrategy.precision_plugin.setter(
-            lambda self, plugin: (
-                seen.append(private.precision_flag_as_given()) or vars(self).update(_precision_plugin=plugin)
-            )
-        )
-
-    assert Trainer(strategy=Noting(), precision="16-mixed", **QUIET).precision == "bf16-mixed"
-    assert seen == [None, "16-mixed"]
 
 
 def test_the_placeholder_and_the_tuners_exit_are_recognised():

@@ -49,7 +49,9 @@ def built(strategy, **options):
 def test_every_precision_with_every_name(dtype):
     for suffix, (precision, meaning) in itertools.product(SUFFIXES, MEANINGS.items()):
         name = f"group_sharded_{dtype}{suffix}"
-        if meaning in ("fp32", dtype):
+        # On the CPU, Lightning hands a strategy bf16-mixed for either mixed precision.
+        is_mixed = meaning in HALF and not str(precision).endswith("-true")
+        if meaning in ("fp32", dtype) or is_mixed:
             chosen = built(name, precision=precision)
             settings = chosen.precision_plugin.settings
             assert (settings.dtype, settings.level, settings.master_grad) == (dtype, "O2", True)
@@ -59,6 +61,12 @@ def test_every_precision_with_every_name(dtype):
         else:
             with pytest.raises(ValueError, match=rf"precision='\w*{str(precision)[:2]}.*-mixed', .*'32-true'"):
                 built(name, precision=precision)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("bf16", "16-mixed"), ("fp16", "bf16-mixed")])
+def test_on_a_gpu_the_other_mixed_precision_is_refused(dtype, precision):
+    with pytest.raises(ValueError, match=f"precision='{precision}'"):
+        GroupShardedStrategy(dtype=dtype, precision_plugin=MixedPrecision(precision, "cuda"))
 
 
 def test_without_a_dtype_the_strategy_follows_the_trainer():

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import limits
+from lightning_shard.planner import limits
 
 _LARGEST_FILE = 2**24
 _DEEPEST = 8  # configs within configs

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
-from . import limits
+from lightning_shard.planner import limits
 
 _NUMBER = r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]*)(?:\.\d*)?(?:e\+?\d{1,2})?|\.\d+)"
 _POWERS_OF_COUNTS = {"": 0, "k": 3, "m": 6, "b": 9, "t": 12}
