@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 # The methods that initialise one of torch's modules. Attention and `nn.Transformer` use the second name.
 RESET_METHODS = ("reset_parameters", "_reset_parameters")
@@ -19,6 +20,20 @@ COMPILED_PREFIX = "_orig_mod."
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The module's table of its buffers, which may be edited."""
     return module._buffers
+
+
+def copy_on_write(buffer: Tensor) -> Tensor:
+    """A copy that, where torch allows it, takes no memory until either tensor is written to, by whatever means."""
+    # The tensor that is written to moves, which memory that NumPy or another process has seen must not do.
+    if buffer.layout != torch.strided or not buffer.untyped_storage().resizable():
+        return buffer.clone()
+    # CUDA makes the deferred copy on the default stream, whatever stream the writer is on.
+    if buffer.is_cuda and torch.cuda.current_stream(buffer.device) != torch.cuda.default_stream(buffer.device):
+        return buffer.clone()
+    try:
+        return torch._lazy_clone(buffer)
+    except RuntimeError:  # the memory comes from an allocator that does not support it
+        return buffer.clone()
 
 
 def own_children(module: nn.Module) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _NAMES = {
     "torch._dynamo.callback.callback_handler": "register_start_callback remove_start_callback start_callbacks",
     "torch._dynamo.eval_frame": "OptimizedModule",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
-    "torch": "_fused_adam_ _fused_adamw_",
+    "torch": "_fused_adam_ _fused_adamw_ _lazy_clone",
     "torch._subclasses.fake_tensor": "DataDependentOutputException DynamicOutputShapeException FakeTensorMode",
     "torch._subclasses.fake_tensor.FakeTensor": "__module__",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",

@@ -37,6 +37,11 @@ def checkpointing_attributes(module: nn.Module, checkpoint_function: Callable[..
     return {"gradient_checkpointing": True, "_gradient_checkpointing_func": checkpoint_function}
 
 
+def is_cache(value: object) -> bool:
+    """Whether it is one of transformers' key-value caches, which a layer adds to in its forward."""
+    return _base_named(type(value), "Cache") is not None
+
+
 def ignored_key_patterns(module: nn.Module, kind: Literal["missing", "unexpected"]) -> Sequence[str]:
     """Patterns for the keys that a transformers model does not mind missing from a file, or finding in one."""
     return getattr(module, f"_keys_to_ignore_on_load_{kind}", None) or ()

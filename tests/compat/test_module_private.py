@@ -45,3 +45,20 @@ def test_module_versions_reach_load_state_dict():
     private.set_module_versions(copy, private.module_versions(saved))
     with pytest.raises(RuntimeError, match="num_batches_tracked"):
         norm.load_state_dict(copy)
+
+
+def test_a_copy_on_write_shares_memory_until_any_write():
+    norm = nn.BatchNorm1d(2)
+    # Neither of these raises the tensor's version.
+    for write in (lambda: norm.running_var.data.add_(1), lambda: norm(torch.randn(4, 2))):
+        before, copy = norm.running_var.clone(), private.copy_on_write(norm.running_var)
+        assert torch._C._data_address(copy) == torch._C._data_address(norm.running_var)
+        write()
+        assert torch.equal(copy, before) and not torch.equal(norm.running_var, before)
+
+
+def test_a_copy_on_write_leaves_memory_with_numpy():
+    buffer = torch.zeros(2)
+    array, copy = buffer.numpy(), private.copy_on_write(buffer)
+    buffer.add_(1)
+    assert array.tolist() == [1, 1] and copy.tolist() == [0, 0]

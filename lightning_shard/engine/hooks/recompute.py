@@ -1,30 +1,46 @@
-"""The `activation_checkpointing` option: a module's activations are dropped, and computed again in backward."""
+"""The `activation_checkpointing` option: a module's activations are dropped, and computed again in backward.
+
+A forward pass may change things: BatchNorm's statistics, a counter, a key-value cache. So the recomputation works on
+copies of them, as they were when the forward pass began, and whatever it does to those is thrown away.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
-from types import MethodType
+from types import MethodType, NoneType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from lightning_shard._compat import torch_private, transformers_private
+from lightning_shard._compat import module_private, transformers_private
 from lightning_shard.engine.hooks.unit_scope import scope_of
 
-_INNER, _GATHERING = "_lightning_shard_inner_forward", "_lightning_shard_gathering"
+_INNER = "_lightning_shard_inner_forward"
+_GATHERING = "_lightning_shard_gathering"
+_HAS_SWITCH = "_lightning_shard_has_checkpointing_switch"
+# Attributes of these types often describe a buffer, as the length of a table does, and must stay in step with it.
+_PLAIN_TYPES = frozenset({bool, int, float, str, NoneType, Tensor, torch.Size, torch.dtype, torch.device})
+_LAZY_COPY_BYTES = 2**16
 
 
 def checkpoint_activations(module: nn.Module, gathering: nn.Module | None) -> Callable[[], None]:
     """`gathering` is the module whose forward gathers this one's parameters. Returns what undoes the change."""
-    # transformers' layers have a switch of their own, which also keeps them from filling a cache twice.
-    changes = transformers_private.checkpointing_attributes(module, partial(_checkpoint, module))
-    if changes is None:
-        changes = {_INNER: vars(module).get("forward"), "forward": MethodType(forward, module)}
-    changes[_GATHERING] = gathering
+    # transformers' layers have a switch of their own, which acts only in train mode. It also spares them the cache.
+    switch = transformers_private.checkpointing_attributes(module, partial(_checkpoint, module))
+    changes = {
+        **(switch or {}),
+        _HAS_SWITCH: switch is not None,
+        _GATHERING: gathering,
+        _INNER: vars(module).get("forward"),
+        "forward": MethodType(forward, module),
+    }
     before = {name: vars(module)[name] for name in changes if name in vars(module)}
     vars(module).update(changes)
 
@@ -37,32 +53,115 @@ def checkpoint_activations(module: nn.Module, gathering: nn.Module | None) -> Ca
 
 
 def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    inner = getattr(self, _INNER) or MethodType(type(self).forward, self)
-    return _checkpoint(self, inner, *args, **kwargs) if torch.is_grad_enabled() else inner(*args, **kwargs)
+    inner = getattr(self, _INNER)
+    if inner is None:
+        inner = partial(type(self).forward, self)
+    if not torch.is_grad_enabled() or (self.training and getattr(self, _HAS_SWITCH)):
+        return inner(*args, **kwargs)
+    return _checkpoint(self, inner, *args, **kwargs)
 
 
 def _checkpoint(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return checkpoint(function, *args, use_reentrant=False, **kwargs)
-    contexts = contextlib.nullcontext(), _Recomputing(module)
-    return checkpoint(partial(function, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
+    starts: list[_Start] = []
+
+    def run(*args: Any) -> Any:
+        # The compiler applies a graph's side effects once. What it cannot trace comes here uncompiled.
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if starts:
+            return starts[0].run_again(function, args, kwargs)
+        starts.append(_Start(module, args, kwargs))
+        return function(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
-class _Recomputing:
-    """Gathers the parameters again, and keeps BatchNorm from counting the batch twice."""
+class _Start:
+    """What a forward pass found as it began: the state of each submodule, and any cache among its arguments."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        gathering = getattr(module, _GATHERING)
-        self._scope = (gathering is not None and scope_of(gathering)) or contextlib.nullcontext()
-        self._statistics: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._gathering: nn.Module | None = getattr(module, _GATHERING)
+        self._modules = list(module.modules())
+        self._attributes = [_without_graphs(_plain_attributes(each)) for each in self._modules]
+        self._buffers = _copies([_without_graphs(_buffers(each)) for each in self._modules])
+        caches = filter(transformers_private.is_cache, (*args, *kwargs.values()))
+        self._caches = _copy_caches({id(cache): cache for cache in caches})
 
-    def __enter__(self) -> None:
-        norms = [module for module in self._module.modules() if isinstance(module, torch_private.BatchNorm)]
-        self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers(recurse=False)]
-        self._scope.__enter__()
+    def run_again(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """It makes new copies each time, since a graph may be retained for another backward pass."""
+        caches = _copy_caches(self._caches)
+        args = tuple(caches.get(id(value), value) for value in args)
+        kwargs = {name: caches.get(id(value), value) for name, value in kwargs.items()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._earlier_state())
+            if self._gathering is not None and (scope := scope_of(self._gathering)) is not None:
+                stack.enter_context(scope)
+            return function(*args, **kwargs)
 
-    def __exit__(self, *exception: Any) -> None:
-        self._scope.__exit__(*exception)
-        for buffer, before in self._statistics:
-            buffer.data.copy_(before)
+    @contextlib.contextmanager
+    def _earlier_state(self) -> Iterator[None]:
+        attributes = list(map(_plain_attributes, self._modules))
+        buffers = list(map(_buffers, self._modules))
+        self._set_state(self._attributes, _copies(self._buffers))
+        try:
+            yield
+        finally:
+            self._set_state(attributes, buffers)
+
+    def _set_state(self, attributes: list[dict[str, Any]], buffers: list[dict[str, Any]]) -> None:
+        for module, its_attributes, its_buffers in zip(self._modules, attributes, buffers, strict=True):
+            _replace(vars(module), _plain_attributes(module), its_attributes)
+            _replace(module_private.own_buffers(module), _buffers(module), its_buffers)
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if type(value) in _PLAIN_TYPES}
+
+
+def _buffers(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_buffers`, it has those that are None."""
+    return dict(module_private.own_buffers(module).items())
+
+
+def _replace(table: MutableMapping[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
+    for name in old.keys() - new.keys():
+        del table[name]
+    for name, value in new.items():
+        table[name] = value
+
+
+def _without_graphs(table: dict[str, Any]) -> dict[str, Any]:
+    """A result that a module keeps from its last call would otherwise keep the graphs of all earlier calls alive."""
+    return {
+        name: value.detach().requires_grad_() if type(value) is Tensor and value.grad_fn is not None else value
+        for name, value in table.items()
+    }
+
+
+def _copies(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A buffer that several modules share is copied once, so that they share the copy."""
+    buffers = {id(buffer): buffer for table in tables for buffer in table.values()}
+    copies = {key: _copy(buffer) for key, buffer in buffers.items()}
+    return [{name: copies[id(buffer)] for name, buffer in table.items()} for table in tables]
+
+
+def _copy(tensor: Any) -> Any:
+    """A large tensor, such as a mask, shares its memory with the copy until either is written to."""
+    if type(tensor) is Tensor and tensor.numel() * tensor.itemsize >= _LAZY_COPY_BYTES:
+        return module_private.copy_on_write(tensor)
+    # Other subclasses, such as quantised weights, may have no memory of their own.
+    return tensor.clone() if type(tensor) in (Tensor, DTensor) else tensor
+
+
+def _copy_caches(caches: dict[int, Any]) -> dict[int, Any]:
+    if not caches:
+        return caches
+    with _CopyTensors():
+        return copy.deepcopy(caches)
+
+
+class _CopyTensors(TorchFunctionMode):
+    """Makes `deepcopy` use `_copy`. Its own way copies all memory at once, and refuses a tensor with a graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _copy(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
