@@ -8,29 +8,33 @@
   CPU computes on the host, and would otherwise never see a right value.
 
 gloo carries the bytes, on connections that nothing else can reach. Pass `backend=NAME` to `tests.ranks`.
+
+It is no part of `tests/simulated_device`, whose operators run at once and so need each collective to have ended: a host
+that runs ahead of a collective which never ends cannot be shown there.
 """
 
+import contextlib
 import os
 import pickle
 import queue
 import threading
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from lightning_shard.engine.comm import collectives
+from tests.transports import as_on_nccl
 
 NAME = "nccl_like"
 records = {}  # for each communicator's name: the kind and size of each collective that this rank has entered
 mispaired = []  # the collectives that met another kind or size on some rank
 _stream = []  # the works that this rank has awaited, and that may be unfinished
 _runs_ahead = threading.Event()
+_for_good = contextlib.ExitStack()  # its ranks are never used again
 
 
 def install():
     dist.Backend.register_backend(NAME, Communicator, extended_api=True, devices=["cpu"])
-    mock.patch.object(collectives, "uses_native_collectives", lambda device: True).start()
+    _for_good.enter_context(as_on_nccl())
 
 
 def run_ahead(on=True):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from lightning_shard.engine.comm import collectives
+from lightning_shard.engine.comm import collectives, mesh
 
 NATIVE_REDUCTIONS = ("reduce_scatter_single", "reduce_scatter_tensor", "reduce", "all_to_all_single")
 
@@ -29,10 +29,20 @@ def spying(names, note):
 
 
 @contextlib.contextmanager
+def as_on_nccl():
+    """For the models that are sharded in here."""
+    with (
+        mock.patch.object(collectives, "uses_native_collectives", lambda device: True),
+        mock.patch.object(mesh, "can_coalesce", lambda device: True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def transport(native):
     """With `native`, gradients must be summed by NCCL's collectives, and otherwise gloo's own way must be taken."""
     calls = []
-    chosen = mock.patch.object(collectives, "uses_native_collectives", lambda device: True)
-    with chosen if native else contextlib.nullcontext(), spying(NATIVE_REDUCTIONS, lambda *_: calls.append(None)):
+    chosen = as_on_nccl() if native else contextlib.nullcontext()
+    with chosen, spying(NATIVE_REDUCTIONS, lambda *_: calls.append(None)):
         yield
     assert bool(calls) == native, f"{len(calls)} native reductions ran with native={native}"

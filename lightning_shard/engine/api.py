@@ -71,7 +71,7 @@ def shard_optimizer(
     Args:
         mesh: Its axes are named from "replicate", "shard" (or "data_parallel") and "tensor_parallel". Without one,
             all ranks shard, in groups of `shard_size` if that is given.
-        device: Where the model computes. By default the current CUDA device if the mesh or the backend is for CUDA,
+        device: Where the model computes. By default the current GPU if the mesh or the backend is for GPUs,
             and otherwise the model's own.
 
     The other arguments are those of `GroupShardedStrategy` and `GroupShardedPrecision`.
@@ -112,7 +112,9 @@ def shard_optimizer(
         ranks = grid_from_sizes(size, shard_size, 1) if mesh is None else grid_from_device_mesh(mesh, size)
         engine = engine_of(model)
         if engine is None:
-            grid = Mesh(control, ranks, _default_device(model, mesh) if device is None else torch.device(device))
+            # A tensor's device has an index, which a bare "cuda" lacks.
+            chosen = _default_device(model, mesh) if device is None else torch.empty(0, device=device).device
+            grid = Mesh(control, ranks, chosen)
             Engine(model, [optimizer], settings, grid, loss_scale, sync_buffers_after_steps=True)
         elif (engine.settings, engine.mesh.ranks, engine.loss_scale) == (settings, ranks.tolist(), loss_scale):
             engine.adopt([*engine.optimizers, optimizer])
@@ -126,5 +128,11 @@ def shard_optimizer(
 
 def _default_device(model: nn.Module, mesh: DeviceMesh | None) -> torch.device:
     own = next((param.device for param in model.parameters() if not param.is_meta), torch.device("cpu"))
-    for_cuda = mesh.device_type == "cuda" if mesh else dist.is_initialized() and backend_for("cuda") == "nccl"
-    return torch.device("cuda", torch.cuda.current_device()) if for_cuda and own.type != "cuda" else own
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or own.type == accelerator.type:
+        return own
+    if mesh:
+        is_wanted = mesh.device_type == accelerator.type
+    else:  # NCCL or its like says so. A backend that serves the CPU as well, such as gloo, does not.
+        is_wanted = dist.is_initialized() and backend_for(accelerator.type) not in (None, backend_for("cpu"))
+    return torch.device(accelerator.type, torch.accelerator.current_device_index()) if is_wanted else own

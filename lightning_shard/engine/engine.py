@@ -36,10 +36,12 @@ from lightning_shard.engine.plan.inspection import Role, inspect_model, spec_of
 from lightning_shard.engine.plan.param_info import ParamInfo
 from lightning_shard.engine.plan.selection import select_modules
 from lightning_shard.engine.plan.settings import Settings
+from lightning_shard.engine.update.kinds import require_step_on_host_possible
 from lightning_shard.engine.update.local_clip import require_local_clips_possible
 from lightning_shard.engine.update.optimizer import install
 from lightning_shard.engine.update.replan import Replanner, roles_of
 from lightning_shard.engine.update.shard import OptimizerShard, StepContext, StepStats, optimizer_shard_of
+from lightning_shard.kernels.host import is_accelerator
 from lightning_shard.meta_init.materializer import Materializer
 
 _MARK = "_lightning_shard_engine"
@@ -83,7 +85,7 @@ class Engine(Transient):
         self.parameter_ids = {id(param) for param in root.parameters()}
         self.unit_plan = found.units
         self.built_on_meta = any(info.param.is_meta for info in found.params)
-        host_pool = Pool(torch.device("cpu"), pinned=settings.offload and mesh.device.type == "cuda")
+        host_pool = Pool(torch.device("cpu"), pinned=settings.offload and is_accelerator(mesh.device))
         self.context = BucketContext(settings, mesh, Pool(mesh.device), host_pool)
         channel = Channel(mesh.control, settings.replay)
         self.weights = Weights(found, self.context, channel)
@@ -174,6 +176,8 @@ class Engine(Transient):
         self.free_workspace()
 
     def _shard_for(self, optimizer: Optimizer) -> OptimizerShard:
+        if self.settings.offload and isinstance(optimizer, Optimizer):
+            require_step_on_host_possible(optimizer)
         device = torch.device("cpu") if self.settings.offload else self.mesh.device
         return OptimizerShard(optimizer, device, self.settings.state_dtype)
 

@@ -46,12 +46,14 @@ def adamw_int8_update(
     settings: AdamHyperparams,
     decoupled: bool,
     grad_factor: Tensor,
+    skip: Tensor | None = None,
 ) -> None:
     """As `adamw_update`, for pieces with one step count. Masters move by the moments before those are rounded."""
     if masters:
         dtype = (weights or grads)[0].dtype
         packed = [each.data for each in moments]
-        _KERNEL.run(masters[0].device, dtype, masters, grads, packed, weights, settings, decoupled, grad_factor)
+        skip = grad_factor.new_zeros(()) if skip is None else skip
+        _KERNEL.run(masters[0].device, dtype, masters, grads, packed, weights, settings, decoupled, grad_factor, skip)
 
 
 def _with_torch(
@@ -62,9 +64,11 @@ def _with_torch(
     settings: AdamHyperparams,
     decoupled: bool,
     grad_factor: Tensor,
+    skip: Tensor,
 ) -> None:
+    """In a skipped step the moments are decoded and encoded again, which changes no code: see Note [Codes]."""
     device = masters[0].device
-    dither, never_skip = dithers(settings.step, device), torch.zeros((), device="cpu")
+    dither = dithers(settings.step, device)
     codes, scales = (
         [[of(data, second) for data in packed] for second in (False, True)] for of in (codes_of, scales_of)
     )
@@ -82,7 +86,7 @@ def _with_torch(
             widened.append([each[: len(part)] for each, part in zip(padded, parts, strict=True)])
         halves = None if weights is None else batch.of(weights)
         operands = Operands(parts, batch.of(grads), widened[0], widened[1], halves, [settings] * len(parts))
-        adamw_with_torch(operands, decoupled, grad_factor, never_skip)
+        adamw_with_torch(operands, decoupled, grad_factor, skip)
         for row, (flat, own_codes, all_codes, own_scales, all_scales) in zip(dither, staged, strict=True):
             encode(flat, row, all_codes, all_scales)
             torch._foreach_copy_(own_scales, all_scales.split([size // GROUP for size in batch.sizes]))
@@ -98,6 +102,7 @@ def _with_triton(
     settings: AdamHyperparams,
     decoupled: bool,
     grad_factor: Tensor,
+    skip: Tensor,
 ) -> None:
     device = masters[0].device
     # The kernel finds the rest of a piece's moments from the address of its first codes and its size.
@@ -109,6 +114,7 @@ def _with_triton(
             constants_of((settings,), device, current_stream(device)),
             dithers(settings.step, device),
             grad_factor,
+            skip,
             GRAD=triton_dtype(grads[0].dtype),
             WEIGHT=triton_dtype((weights or masters)[0].dtype),
             DECOUPLED=decoupled,
@@ -125,6 +131,7 @@ def _adamw_int8_kernel(
     constants: tl.tensor,
     dither: tl.tensor,
     grad_factor: tl.tensor,
+    skip: tl.tensor,
     GRAD: tl.constexpr,
     WEIGHT: tl.constexpr,  # fp32 if there is no half copy.
     DECOUPLED: tl.constexpr,
@@ -133,10 +140,11 @@ def _adamw_int8_kernel(
 ) -> None:
     _, row, start, count, whole = locate(rows, owners, BLOCK)
     factor = tl.load(grad_factor).to(tl.float32)
-    if whole:
-        _block(row, start, BLOCK, constants, dither, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, GROUP, True)
-    else:
-        _block(row, start, count, constants, dither, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, GROUP, False)
+    if tl.load(skip) == 0:
+        if whole:
+            _block(row, start, BLOCK, constants, dither, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, GROUP, True)
+        else:
+            _block(row, start, count, constants, dither, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, GROUP, False)
 
 
 @jit
@@ -192,7 +200,7 @@ def _block(
 
 def _example(
     sampler: Sampler, dtype: torch.dtype
-) -> tuple[Pieces, Pieces, Pieces, Pieces | None, AdamHyperparams, bool, Tensor]:
+) -> tuple[Pieces, Pieces, Pieces, Pieces | None, AdamHyperparams, bool, Tensor, Tensor]:
     """With these betas the new moments are exact in fp32, so both paths must arrive at the same codes."""
     masters, weights = example_weights(sampler, dtype)
     moments = [Int8Moments(len(master), sampler.device) for master in masters]
@@ -200,7 +208,8 @@ def _example(
         each.write(False, first)
         each.write(True, second.abs_().add_(0.5))
     settings = AdamHyperparams(3.0, 0.1, 0.5, 0.75, 0.01, 0.3)
-    return masters, sampler.pieces(), [each.data for each in moments], weights, settings, True, sampler.scalar(0.5)
+    packed = [each.data for each in moments]
+    return masters, sampler.pieces(), packed, weights, settings, True, sampler.scalar(0.5), sampler.scalar(0)
 
 
 _KERNEL = Kernel("adamw_int8", _with_torch, _with_triton, _example)

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from lightning_shard.errors import KernelFallbackWarning
 from lightning_shard.kernels import language
+from lightning_shard.kernels.host import is_accelerator
 
 SWITCH = "LIGHTNING_SHARD_KERNELS"
+# ROCm's devices are "cuda" too. The kernels are compiled for no others.
 # Tests add "cpu", and run the kernels in Triton's interpreter.
 FUSED_DEVICE_TYPES = {"cuda"}
 # Elements. For fewer, where torch needs a single launch, Triton's costs the host more time than it saves the device.
@@ -168,8 +170,7 @@ def _warn(cause: str) -> None:
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever the operands are."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index) if is_accelerator(device) else contextlib.nullcontext()
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

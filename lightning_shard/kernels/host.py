@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,22 @@ import torch
 from torch import Tensor
 
 
+@functools.cache
+def is_accelerator(device: torch.device) -> bool:
+    """Whether the device has streams, events and pinned memory, which `torch.accelerator` reaches on any vendor's."""
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and device.type == accelerator.type
+
+
 def upload(values: Sequence[Any] | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`values` on the device, without making the host wait. torch keeps the pinned block until the copy is done."""
     table = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
+    return table.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else table.to(device)
 
 
 def current_stream(device: torch.device) -> int | None:
     """An upload is only known to have arrived on the stream that made it, so caches of uploads are keyed by this."""
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return torch.accelerator.current_stream(device).stream_id if is_accelerator(device) else None
 
 
 class Flag:
@@ -26,8 +34,9 @@ class Flag:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._value: bool | None = None
-        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
-        self._arrival = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        has_streams = is_accelerator(tensor.device)
+        self._copy = tensor.to("cpu", non_blocking=has_streams)
+        self._arrival = torch.accelerator.current_stream(tensor.device).record_event() if has_streams else None
 
     def read(self) -> bool:
         """The first call waits for the host's copy."""

@@ -29,7 +29,7 @@ from lightning_shard.engine.plan.settings import (
 from lightning_shard.engine.update.optimizer import unwrap_optimizer
 from lightning_shard.engine.update.shard import optimizer_shard_of
 from lightning_shard.meta_init.materializer import recording
-from lightning_shard.plugin import lightning_private, report
+from lightning_shard.plugin import host_copies, lightning_private, report
 from lightning_shard.plugin.averaging import shard_averages, start_averages
 from lightning_shard.plugin.checkpoint_io import StreamingCheckpointIO
 from lightning_shard.plugin.checkpointing import TrainerCheckpointing
@@ -50,6 +50,7 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     engine: Engine | None = None
     _hooks: RunHooks | None = None
     _buffers_due = False
+    _left_on_host: frozenset[str] = frozenset()  # by `configure_optimizers`
 
     @cached_property
     def _undo(self) -> contextlib.ExitStack:
@@ -121,6 +122,14 @@ class TrainerStrategyMixin(TrainerCheckpointing):
         start_averages(trainer)
 
     @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        if self.root_device.type == "cpu":
+            return super().setup_optimizers(trainer)
+        before = host_copies.attributes_on_host(self._module)
+        super().setup_optimizers(trainer)
+        self._left_on_host = frozenset(host_copies.attributes_on_host(self._module) - before)
+
+    @override
     def model_to_device(self) -> None:
         if engine_of(self._module) is None:
             super().model_to_device()
@@ -156,6 +165,8 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     def on_exception(self, exception: BaseException) -> None:
         if self._hooks is not None:
             self._hooks.fail(exception)
+            if self._left_on_host and isinstance(exception, RuntimeError):
+                host_copies.hint_after_failure(self._module, self._left_on_host)
         elif self.control is not None:
             self.control.network.fail_with(exception)
 

@@ -46,6 +46,18 @@ def test_a_step_is_torchs_and_its_moments_are_a_level_off_at_most(device, decoup
         assert weights is None or torch.equal(weights[index], masters[index].to(weight_dtype))
 
 
+def test_a_skipped_step_changes_no_bit(device):
+    masters, grads = Pieces(device), [piece.fill_(torch.nan) for piece in Pieces(device)]
+    weights = rounded(masters, torch.bfloat16)
+    moments = [packed(torch.randn(len(each)), torch.rand(len(each)) ** 20, device) for each in masters]
+    operands = [*masters, *weights, *(each.data for each in moments)]
+    before = [each.clone() for each in operands]
+    one = torch.ones((), device=device)
+    settings = AdamHyperparams(7.0, 0.01, 0.8, 0.95, 1e-3, 0.1)
+    adamw_int8_update(masters, grads, moments, weights, settings, True, one, one)
+    torch.testing.assert_close(operands, before, rtol=0, atol=0)
+
+
 def test_where_a_tensor_is_cut_changes_no_bit(device):
     start, grads, results = torch.randn(5003, device=device), torch.randn(3, 5003, device=device), []
     for sizes in ([5003], [64, 192, 4096, 640, 11]):

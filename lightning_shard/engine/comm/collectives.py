@@ -6,6 +6,7 @@ point to point. Other backends use their native collectives, in place.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial, wraps
 from itertools import pairwise
@@ -76,6 +77,11 @@ def uses_native_collectives(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def nccl_checks_for_nan() -> bool:
+    """Only that check reads a buffer's padding, whose stale bytes may look like NaN. Zeroing it costs a launch."""
+    return os.environ.get("TORCH_NCCL_NAN_CHECK", "0") != "0"
+
+
 def _collective(range_name: Literal["gather", "reduce"]) -> Callable[[F], F]:
     return partial(_explained, range_name=range_name)
 
@@ -125,9 +131,9 @@ def all_gather(mesh: Mesh, shards: Shards, name: str = "") -> Transfer:
 
 
 def all_gather_together(mesh: Mesh, named: dict[str, Shards]) -> list[Transfer]:
-    """`all_gather` for each. Those with equal shards take one native collective, which NCCL runs as one kernel."""
+    """`all_gather` for each. On NCCL, those with equal shards take one collective, and so one kernel."""
     joint = {}
-    if len(named) > 1 and uses_native_collectives(mesh.device):
+    if len(named) > 1 and mesh.can_coalesce:
         joint = {name: shards for name, shards in named.items() if shards.equal}
     transfers = [_all_gather_coalesced(mesh, list(joint.values()), ", ".join(joint))] if joint else []
     for name, shards in named.items():
@@ -295,6 +301,8 @@ def _sum_parts(mesh: Mesh, flat: Tensor, group: dist.ProcessGroup, wire: torch.d
     count, size = group.size(), flat.numel()
     sent, received = flat.new_empty((2, count, -(-size // count)), dtype=wire)
     sent.view(-1)[:size].copy_(flat)
+    if size % count:
+        sent.view(-1)[size:].zero_()
     if meter.users:
         meter.bytes_sent += 2 * sent[0].nbytes * (count - 1)
     with streams.beside("replicas", flat.device):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_shard.engine.comm.control import Control
+from lightning_shard.engine.comm.groups import backend_for
 from lightning_shard.engine.comm.model_streams import ModelStreams
 from lightning_shard.engine.comm.network import GroupHandle
 
@@ -39,6 +40,7 @@ class Mesh:
         """`ranks` is the grid of global ranks. Collective."""
         self.control, self.network, self.device = control, control.network, device
         self.streams = ModelStreams(device)
+        self.can_coalesce = self.network.distributed and can_coalesce(device)
         self.ranks: list[list[list[int]]] = ranks.tolist()
         self.shape = self.replicas, self.shards, self.tensor_parallel_size = tuple(ranks.shape)
         self.position: list[int] = (ranks == self.network.rank).nonzero()[0].tolist()
@@ -79,6 +81,11 @@ class Mesh:
     @property
     def data_parallel_size(self) -> int:
         return self.replicas * self.shards
+
+
+def can_coalesce(device: torch.device) -> bool:
+    """Whether several all-gathers can be one. gloo also carries CUDA's tensors, but only singly."""
+    return backend_for(device.type) == "nccl"
 
 
 def grid_from_sizes(world_size: int, shard_size: int | None, tensor_parallel_size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keeps the engine's buffers safe in a model that runs some layers on other CUDA streams.
+"""Keeps the engine's buffers safe in a model that runs some layers on other streams.
 
 Note [Model streams]
 The engine works on whichever stream calls it, and a backward node runs on the stream of its forward. So a bucket may be
@@ -11,27 +11,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from lightning_shard._compat.stream_private import current_stream_id
+from lightning_shard.kernels.host import is_accelerator
 
 
 class ModelStreams:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.current_id: Callable[[], int] = (
-            partial(current_stream_id(), _index(device)) if device.type == "cuda" else int
-        )
-        self._seen: dict[int, Any] = {}
-        self.only_id: int | None = None if device.type == "cuda" else 0
+        self.current_id = _stream_id_getter(device)
+        self._seen: dict[int, torch.Stream] = {}
+        self.only_id: int | None = None if is_accelerator(device) else 0
 
     def order(self) -> None:
         """Work from now on, on any stream that has been seen, follows all that has been queued on the current one."""
         if self.current_id() == self.only_id:
             return
-        current = self._seen[self.current_id()] = torch.cuda.current_stream(self._device)
+        current = self._seen[self.current_id()] = torch.accelerator.current_stream(self._device)
         others = [stream for stream in self._seen.values() if stream is not current]
         for stream in others:
             current.wait_stream(stream)
@@ -48,5 +46,11 @@ class ModelStreams:
         self._seen = {self.only_id: self._seen[self.only_id]}
 
 
-def _index(device: torch.device) -> int:
-    return torch.cuda.current_device() if device.index is None else device.index
+def _stream_id_getter(device: torch.device) -> Callable[[], int]:
+    """It is asked once for each parameter, so on the CPU and on CUDA it is no Python function."""
+    if not is_accelerator(device):
+        return int
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    if device.type == "cuda":
+        return partial(current_stream_id(), index)
+    return lambda: torch.accelerator.current_stream(index).stream_id

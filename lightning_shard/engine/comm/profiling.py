@@ -12,6 +12,7 @@ import torch
 from torch.profiler import record_function
 
 from lightning_shard._compat import torch_private
+from lightning_shard.kernels.host import is_accelerator
 
 # A rank waits either for weights and gradients, or for the other ranks to come to a round.
 Wait = Literal["transfers", "ranks"]
@@ -29,7 +30,8 @@ class Meter:
         self.steps = self.skipped_steps = self.replayed_steps = self.plan_departures = self.bytes_sent = 0
         self.negotiated = False  # since the last step, the ranks have needed a round to choose a collective
         self._seconds: dict[Wait, float] = {"transfers": 0.0, "ranks": 0.0}
-        self._events: deque[tuple[Any, Any]] = deque()  # around waits that the device may not have reached yet
+        # Around waits that the device may not have reached yet.
+        self._events: deque[tuple[torch.Event, torch.Event]] = deque()
 
     def acquire(self) -> None:
         self.users += 1
@@ -50,12 +52,12 @@ class Meter:
 
     @contextlib.contextmanager
     def timing(self, wait: Wait, subject: str, device: torch.device | None) -> Iterator[None]:
-        """On CUDA a wait for a transfer holds up the stream and not the host, so two events on the stream time it."""
+        """On a GPU a wait for a transfer holds up the stream and not the host, so two events on the stream time it."""
         with contextlib.ExitStack() as stack:
             for observer in self.observers:
                 stack.enter_context(observer(wait))
             stack.enter_context(named_range("wait", subject))
-            if device is not None and device.type == "cuda":
+            if device is not None and is_accelerator(device):
                 first = _event_on(device)
                 yield
                 self._events.append((first, _event_on(device)))
@@ -99,5 +101,7 @@ def waiting(wait: Wait, subject: str, device: torch.device | None = None) -> Con
     return named_range("wait", subject) if torch_private.profiling() else _NO_RANGE
 
 
-def _event_on(device: torch.device) -> Any:
-    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+def _event_on(device: torch.device) -> torch.Event:
+    event = torch.Event(device, enable_timing=True)
+    event.record(torch.accelerator.current_stream(device))
+    return event

@@ -1,4 +1,4 @@
-"""Work beside the model's stream. All that depends on CUDA is here, so CPU tests can replace it and check the order."""
+"""Work beside the model's stream. On the CPU, which has no streams, it is done at once."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+
+from lightning_shard.kernels.host import is_accelerator
 
 Lane = Literal["to host", "to device", "replicas"]
 
@@ -33,7 +35,7 @@ class Copy:
     def wait(self) -> None:
         """Holds up the current stream, not the host."""
         if self._event is not None:
-            torch.cuda.current_stream(self._device).wait_event(self._event)
+            torch.accelerator.current_stream(self._device).wait_event(self._event)
 
     def synchronize(self) -> None:
         if self._event is not None:
@@ -41,17 +43,17 @@ class Copy:
 
 
 @contextlib.contextmanager
-def beside(lane: Lane, device: torch.device) -> Iterator[torch.cuda.Stream | None]:
+def beside(lane: Lane, device: torch.device) -> Iterator[torch.Stream | None]:
     """Work in this context follows all that is queued so far, and later work does not wait for it."""
-    if device.type != "cuda":
+    if not is_accelerator(device):
         yield None
         return
     stream = _stream(lane, device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
+    stream.wait_stream(torch.accelerator.current_stream(device))
+    with stream:
         yield stream
 
 
 @functools.cache
-def _stream(lane: Lane, device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _stream(lane: Lane, device: torch.device) -> torch.Stream:
+    return torch.Stream(device)

@@ -32,6 +32,8 @@ class HostShard:
             buffer = torch.empty_like(self._values, device=self._device)
             if with_values:
                 self._latest = streams.Copy("to device", buffer, self._values, after=self._latest)
+        elif self._latest is not None:
+            self._latest.wait()  # the copy to the host still reads the buffer
         return buffer
 
     def wait(self) -> None:

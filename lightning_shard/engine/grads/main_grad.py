@@ -148,6 +148,7 @@ class GradBucket:
         self._has_dtensors = any(sharded.is_dtensor for sharded in bucket.sharded_params)
         self._workspace: Workspace | None = None  # at stage 1 there is none: the whole gradient is its own staging
         self._views: list[Tensor] = []  # of the staging buffer
+        self._padding: list[Tensor] = []  # the rest of it, if that must be zeroed before it is sent
         self._memory: Workspace | None = None  # of the shard, unless that is on the host
         self._host_shard: HostShard | None = None
         self._shard_and_pieces: tuple[Tensor, list[Tensor]]
@@ -274,6 +275,8 @@ class GradBucket:
             overwrite = not self.summed
         if self.staged != self.all:
             torch._foreach_zero_([self._views[gradient.position] for gradient in self.but(self.staged)])
+        if self._padding:
+            torch._foreach_zero_(self._padding)
         if not (in_place or overwrite):
             self.zero_pieces(self.all & ~self.summed)
         self.staging, self.staged, self.summed, self.has_new_terms = None, 0, self.all, True
@@ -360,6 +363,8 @@ class GradBucket:
         staging, size = Workspace(bucket.size, self.dtype, device), bucket.layout.shard_size(self.mesh.shard)
         self._shards = Shards(staging.flat, bucket.layout.bounds, self.mesh.shard)
         self._views = [sharded.view(staging.flat) for sharded in bucket.sharded_params]
+        if collectives.nccl_checks_for_nan():
+            self._padding = [staging.flat[gap] for gap in bucket.layout.gaps()]
         if bucket.storage.full_grad:
             self._memory, shard = staging, self._shards.own
         elif bucket.storage.on_host:
@@ -378,6 +383,7 @@ class GradBucket:
         """Leaves it to whatever still uses it."""
         self._workspace = self._memory = self._host_shard = None
         self._views, self.holds_device_memory = [], False
+        self._padding = []
         for name in ("shard", "pieces", "_shard_and_pieces", "_shards"):
             vars(self).pop(name, None)
 

@@ -371,11 +371,15 @@ class Bucket:
     @contextlib.contextmanager
     def all_gathered(self, shard: Tensor) -> Iterator[Tensor]:
         """Every rank's `shard`, joined in a buffer that lasts as long as the context. Collective."""
-        flat = self.context.device_pool.take(self.size, shard.dtype)
-        flat[self.own].copy_(shard)
-        shards = Shards(flat, self.layout.bounds, self.mesh.shard)
+        shards = self.buffer_around(shard, shard.dtype)
         collectives.all_gather(self.mesh, shards.as_bytes(), self.name).wait()
-        yield flat
+        yield shards.flat
+
+    def buffer_around(self, shard: Tensor, dtype: torch.dtype) -> Shards:
+        """A buffer to gather into, with `shard` in this rank's place."""
+        shards = Shards(self.context.device_pool.take(self.size, dtype), self.layout.bounds, self.mesh.shard)
+        shards.own.copy_(shard)
+        return shards
 
     def keep_unsharded_edits(self) -> None:
         """Stage 3: what was written to the gathered weights outlives them."""

@@ -127,7 +127,9 @@ class Gatherer:
         """The gathered weights of the parameter's bucket."""
         assert sharded.unit is not None
         unit = self.units[sharded.unit]
-        if self._lookahead.position != unit.index or unit.transfers or unit.state is UnitState.SHARDED:
+        is_here = self._lookahead.position == unit.index and not unit.transfers and unit.state is not UnitState.SHARDED
+        # With several streams, it may have been another that waited for the unit.
+        if not is_here or self._streams.current_id() != self._streams.only_id:
             with guard_private.outside_transforms():
                 self._need(unit, None)
         assert sharded.bucket.weights is not None
@@ -143,12 +145,14 @@ class Gatherer:
             self._need(unit, id(sharded))  # part of a forward pass, as a tied head is
             sharded.bucket.may_be_edited = True
         else:
+            self._streams.order()
             self._note_lone_edits(unit)
             self._wanted = (unit,)
             # Even if the unit is here: ranks that edit it must do so in step, or one would gather another's edit.
             purpose, detail = f"its use of {sharded.name}", f"{sharded.name} {op}"
             unanimous = self._channel.request(Request.TOUCH, unit.index, purpose, detail).unanimous
             unit.wait()
+            self._streams.order()
             sharded.bucket.may_be_edited = True
             if not unanimous:
                 unit.touched_alone[sharded] = _fingerprint(sharded)
@@ -200,8 +204,8 @@ class Gatherer:
                 if unit.state is UnitState.SHARDED:
                     self._all_gather_for_others(unit)
                 else:
-                    for bucket in unit.buckets:
-                        bucket.all_gather().wait()
+                    unit.transfers += all_gather_together(self._mesh, dict(map(Bucket.prepare_to_gather, unit.buckets)))
+                    unit.wait()
 
     def drop(self, unit: Unit) -> None:
         """Forgets the unit's memory without waiting for it. Aliases keep what they have."""
@@ -255,10 +259,13 @@ class Gatherer:
             self._all_gather(index)
 
     def _all_gather_for_others(self, unit: Unit) -> None:
+        """Into scratch buffers. The buckets are grouped as on the other ranks, since NCCL pairs collectives whole."""
+        scratch = {}
         for bucket in unit.buckets:
             shard = bucket.exact if bucket.weight_shard is None else bucket.weight_shard
-            with bucket.all_gathered(shard.to(bucket.key.dtype)):
-                pass
+            scratch[bucket.name] = bucket.buffer_around(shard, bucket.key.dtype).as_bytes()
+        for transfer in all_gather_together(self._mesh, scratch):
+            transfer.wait()
 
     def _make_idle(self, unit: Unit) -> None:
         unit.state, self._evictable[unit] = UnitState.IDLE, None

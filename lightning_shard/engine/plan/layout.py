@@ -76,6 +76,12 @@ class BucketLayout:
     def shard_size(self, rank: int) -> int:
         return self.bounds[rank + 1] - self.bounds[rank]
 
+    def gaps(self) -> list[slice]:
+        """The padding: the elements that are in no slot."""
+        starts = [0, *(slot.offset + slot.numel for slot in self.slots)]
+        stops = [*(slot.offset for slot in self.slots), self.size]
+        return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+
     def piece(self, slot: Slot, rank: int) -> range:
         """The elements of the slot's tensor that the rank owns, counted from the tensor's first."""
         start, stop = (min(max(bound - slot.offset, 0), slot.numel) for bound in self.bounds[rank : rank + 2])

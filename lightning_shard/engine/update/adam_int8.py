@@ -40,14 +40,17 @@ def require_int8_step_possible(shard: OptimizerShard, work: Work, kwargs: dict[s
 
 
 def int8_step(shard: OptimizerShard, work: Work, publish: Publish, skip: Flag) -> None:
-    """It is not called for a step that is skipped."""
     updates = offload.one_by_one([each.bucket for each in work.buckets], publish, fused=True)
     for (_, halves), (grad_bucket, entries) in zip(updates, work.buckets.items(), strict=True):
-        _update(shard, grad_bucket, entries, halves)
+        _update(shard, grad_bucket, entries, halves, skip.tensor)
 
 
 def _update(
-    shard: OptimizerShard, grad_bucket: GradBucket, entries: list[tuple[Gradient, int]], halves: Tensor | None
+    shard: OptimizerShard,
+    grad_bucket: GradBucket,
+    entries: list[tuple[Gradient, int]],
+    halves: Tensor | None,
+    skip: Tensor,
 ) -> None:
     bucket = grad_bucket.bucket
     launches: dict[tuple[int, float], list[tuple[slice, Int8Moments]]] = defaultdict(list)
@@ -69,6 +72,7 @@ def _update(
             AdamHyperparams(step, *map(float, numbers)),
             group["decoupled_weight_decay"],
             grad_bucket.factor,
+            skip,
         )
 
 

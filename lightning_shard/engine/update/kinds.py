@@ -13,6 +13,7 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from lightning_shard._compat import optim_private
+from lightning_shard.kernels.host import is_accelerator
 from lightning_shard.optim.lamb import DistributedFusedLamb
 
 # Exact classes: a subclass may do anything.
@@ -64,7 +65,8 @@ def try_out(optimizer: Optimizer, device: torch.device) -> Trial:
             )
     sample = _sample(optimizer)
     halves = [half for half in (sample[0::2], sample[1::2]) if half]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    devices = [device] if is_accelerator(device) else []
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"), torch.enable_grad():
         together = Trial(optimizer, device, sample, sample)
         if together.reevaluated:
             raise _refusal(name, "evaluates the loss at other weights in the middle of a step")
@@ -84,6 +86,22 @@ def require_int8_possible(stock: type[Optimizer], optimizer: Optimizer) -> None:
     for option in UNFUSED_ADAM_OPTIONS:
         if any(group.get(option) for group in optimizer.param_groups):
             raise int8_refusal(f"{stock.__name__} with {option}=True", "Drop that option")
+
+
+def require_step_on_host_possible(optimizer: Optimizer) -> None:
+    def refusal(option: str, remedy: str) -> ValueError:
+        return ValueError(
+            f"offload=True updates the weights on the CPU, which {type(optimizer).__name__} cannot do with {option}. "
+            f"{remedy}, or turn offload off."
+        )
+
+    for inner in inner_optimizers(optimizer):
+        for group in getattr(inner, "param_groups", ()):
+            if group.get("capturable"):
+                raise refusal("capturable=True", "Pass capturable=False")
+            for key, value in group.items():
+                if isinstance(value, Tensor) and not value.is_cpu:
+                    raise refusal(f"{key} on {value.device}", "Pass a number")
 
 
 def int8_refusal(what: str, remedy: str) -> ValueError:
@@ -166,7 +184,8 @@ def takes_closure(cls: type[Optimizer]) -> bool:
 
 
 def _random_state(device: torch.device) -> Tensor:
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
+    of_device = [torch.get_device_module(device).get_rng_state(device)] if is_accelerator(device) else []
+    return torch.cat([torch.get_rng_state(), *of_device])
 
 
 def _twin(param: Tensor, device: torch.device) -> Tensor:

@@ -27,15 +27,30 @@ Updater = Callable[[Work, Publish, Flag], None]
 
 def choose_updater(shard: OptimizerShard, work: Work, kwargs: dict[str, Any]) -> tuple[Updater, bool]:
     """The updater, and whether it obeys the skip flag on the device, so that it may be run before the flag is read."""
+    offloads = shard.context.weights.context.settings.offload
     if shard.int8_state:
         require_int8_step_possible(shard, work, kwargs)
-        return partial(int8_step, shard), False
+        return partial(_uncounted_if_skipped, shard, partial(int8_step, shard)), not offloads
     if not kwargs and fused_adam_serves(shard, work):
-        offloads = shard.context.weights.context.settings.offload
         shard.updater = shard.updater or FlatAdam(shard.optimizer, offloads)
         return shard.updater.step, not offloads
     shard.updater = None
-    return partial(_lamb if shard.stock is DistributedFusedLamb else _stock_on_pieces, shard, kwargs), False
+    if shard.stock is DistributedFusedLamb:
+        return partial(_uncounted_if_skipped, shard, partial(_lamb, shard, kwargs)), not offloads
+    return partial(_stock_on_pieces, shard, kwargs), False
+
+
+def _uncounted_if_skipped(shard: OptimizerShard, update: Updater, work: Work, publish: Publish, skip: Flag) -> None:
+    """For an update whose kernels obey the flag, but which makes state and counts the step on the host regardless."""
+    states = shard.optimizer.state
+    had_state = list(map(bool, map(states.get, work.params)))
+    update(work, publish, skip)
+    if skip.read():
+        for param, is_old in zip(work.params, had_state, strict=True):
+            if is_old:
+                states[param]["step"] -= 1
+            else:
+                del states[param]
 
 
 def _stock_on_pieces(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, publish: Publish, skip: Flag) -> None:

@@ -1,0 +1,73 @@
+"""What goes wrong only when the host is not the device."""
+
+import copy
+import logging
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from lightning_shard import shard_optimizer
+from tests import ranks
+from tests.training import Module, Net, batches, loader, loss_of, strategy, trainer
+
+
+def offload_with(make_optimizer):
+    model = Net()
+    with pytest.raises(ValueError, match="offload=True") as refusal:
+        shard_optimizer(model, make_optimizer(model.parameters()), stage=2, offload=True)
+    assert all(type(param) is torch.nn.Parameter and param.is_cpu for param in model.parameters())
+    return str(refusal.value)
+
+
+def with_lr_on_the_device(params):
+    return torch.optim.AdamW(params, lr=torch.tensor(0.1, device="cuda"), foreach=False)
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "cause"),
+    [
+        (partial(torch.optim.AdamW, capturable=True), "capturable=True"),
+        (partial(torch.optim.RMSprop, capturable=True), "capturable=True"),
+        (with_lr_on_the_device, "lr on cuda:0"),
+    ],
+)
+def test_offload_refuses_an_optimizer_that_needs_the_device(make_optimizer, cause):
+    assert cause in ranks.run_simulated(1, offload_with, make_optimizer)[0]
+
+
+class WithTeacher(Module):
+    def __init__(self, moves_it):
+        super().__init__()
+        self.moves_it = moves_it
+        self.teachers = []
+        self.samples = batches(1)
+
+    def configure_optimizers(self):
+        self.teachers.append(copy.deepcopy(self.net).to(self.device if self.moves_it else None))
+        self.trained = list(self.parameters())
+        return super().configure_optimizers()
+
+    def training_step(self, data, index):
+        loss_of(self.teachers[0], data)
+        raise RuntimeError("another error")
+
+
+def error_and_log_of_a_fit(moves_it):
+    with pytest.raises(RuntimeError) as raised, mock.patch.object(logging.Logger, "warning") as log:
+        trainer(strategy(2), accelerator="cuda").fit(WithTeacher(moves_it), loader(batches(1)))
+    return str(raised.value), " ".join(str(call.args) for call in log.call_args_list)
+
+
+def test_a_copy_that_configure_optimizers_leaves_on_the_host_gets_a_hint():
+    ((error, log),) = ranks.run_simulated(1, error_and_log_of_a_fit, moves_it=False)
+    assert error.startswith("Expected all tensors to be on the same device") and "configure_optimizers" not in error
+    assert "self.teachers" in log and ".to(self.device)" in log
+    assert "self.samples" not in log and "self.trained" not in log
+
+
+def test_the_hints_remedy_works_and_other_errors_get_no_hint():
+    ((error, log),) = ranks.run_simulated(1, error_and_log_of_a_fit, moves_it=True)
+    assert error == "another error"
+    assert "configure_optimizers" not in log

@@ -1,0 +1,152 @@
+"""The order of work on the device, which no comparison of results would show."""
+
+import contextlib
+import functools
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_shard import DistributedFusedLamb, StepStatistics, shard_optimizer
+from tests import ranks
+from tests.accelerator.support import assert_equal_weights, loss_of, reference, train
+from tests.simulated_device.checker import checker
+from tests.training import Block, Net, adamw, sgd, small
+
+
+@functools.cache
+def side_stream():
+    return torch.Stream("cuda")
+
+
+@contextlib.contextmanager
+def aside(*inputs):
+    """As torch's manual has it. The caller must wait for the stream before it uses the results."""
+    side_stream().wait_stream(torch.accelerator.current_stream())
+    for tensor in inputs:
+        tensor.record_stream(side_stream())
+    with side_stream():
+        yield
+
+
+class TwoTowers(Block):
+    def forward(self, x):
+        hidden = self.norm(x)
+        with aside(hidden):
+            first = self.down(self.up(hidden).tanh())
+        second = self.down(self.up(hidden).sin())
+        torch.accelerator.current_stream().wait_stream(side_stream())
+        first.record_stream(torch.accelerator.current_stream())
+        return x + first + second
+
+
+def net_with_two_streams():
+    net = Net(depth=0)
+    net.blocks.extend(TwoTowers() for _ in range(3))
+    return net
+
+
+def train_on_two_streams(stage, **options):
+    assert_equal_weights(train(stage, net_with_two_streams, **options), reference(net_with_two_streams))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False)])
+def test_layers_on_a_second_stream(stage, offload, fused):
+    ranks.run_simulated(2, train_on_two_streams, stage, offload=offload, fuse_grad_accumulation=fused)
+
+
+@torch.no_grad()
+def read_weights_on_two_streams(stage):
+    model = Net()
+    optimizer = shard_optimizer(model, sgd(model.parameters()), **small(stage))
+    with torch.enable_grad():
+        loss_of(model, dist.get_rank(), 0).backward()
+    optimizer.step()
+    side_stream().wait_stream(torch.accelerator.current_stream())
+    for block in model.blocks:
+        here = block.up.weight.exp()
+        with side_stream():
+            there = block.up.weight.exp()
+    torch.accelerator.synchronize()
+    assert torch.equal(here, there)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_weights_that_are_read_on_two_streams_between_passes(stage):
+    ranks.run_simulated(2, read_weights_on_two_streams, stage)
+
+
+def train_with_offload(stage, **options):
+    shallow = functools.partial(Net, depth=0)
+    assert_equal_weights(train(stage, shallow, offload=True, **options), reference(shallow))
+
+
+@pytest.mark.parametrize("shard_size", [1, 2])
+def test_offload_adds_to_no_buffer_that_is_still_on_its_way_down(shard_size):
+    """With few buckets, the last micro-batch's sums are still on the device when the next one's come."""
+    ranks.run_simulated(2, train_with_offload, 2, shard_size=shard_size)
+
+
+def train_with_nan_check(stage, **options):
+    with mock.patch.dict(os.environ, TORCH_NCCL_NAN_CHECK="1"):
+        train(stage, **options)
+
+
+@pytest.mark.parametrize(
+    ("world", "stage", "options"),
+    [
+        (2, 1, {}),
+        (2, 2, {"make_optimizer": torch.optim.Adafactor}),
+        (2, 3, {"reduce_dtype": "bf16"}),
+        (3, 2, {"reduce_dtype": "bf16", "shard_size": 1}),
+    ],
+)
+def test_no_unwritten_memory_is_sent(world, stage, options):
+    """It reads as NaN here, as it may on a GPU, where NCCL's check would then stop a healthy run."""
+    ranks.run_simulated(world, train_with_nan_check, stage, **options)
+
+
+def gathers_before_each_host_wait(make_optimizer, **options):
+    model = Net()
+    optimizer = shard_optimizer(model, make_optimizer(model.parameters()), dtype="bf16", **small(2), **options)
+    gathers = []
+    block_host = checker._block_host
+
+    def note(*args):
+        gathers.append(sum(count for each, count in checker.collectives.items() if "allgather" in each))
+        block_host(*args)
+
+    for index in range(3):
+        optimizer.zero_grad()
+        loss_of(model, dist.get_rank(), index, torch.bfloat16).backward()
+        gathers.clear()
+        checker.collectives.clear()
+        with mock.patch.object(checker, "_block_host", note):
+            optimizer.step()
+    return gathers
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "options"), [(adamw, {}), (adamw, {"state_dtype": "int8"}), (DistributedFusedLamb, {})]
+)
+def test_the_update_is_queued_before_the_hosts_one_wait(make_optimizer, options):
+    """The new weights' all-gathers follow the update, so they show that it was queued."""
+    for gathers in ranks.run_simulated(2, gathers_before_each_host_wait, make_optimizer, **options):
+        assert len(gathers) == 1
+        assert gathers[0] > 0
+
+
+def train_without_torch_cuda():
+    expected = reference(net_with_two_streams)
+    statistics = StepStatistics()  # which times the waits with events
+    names = ("Stream", "Event", "stream", "current_stream", "current_device", "device")
+    with mock.patch.multiple(torch.cuda, **dict.fromkeys(names)):
+        assert_equal_weights(train(3, net_with_two_streams, offload=True), expected)
+    assert statistics.read()
+
+
+def test_streams_and_events_need_nothing_that_only_cuda_has():
+    ranks.run_simulated(2, train_without_torch_cuda)
