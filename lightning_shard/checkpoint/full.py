@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_shard.checkpoint.checksums import EVERYTHING, Archive, Share, verify
 from lightning_shard.checkpoint.errors import CheckpointError, printable
 from lightning_shard.checkpoint.files import Location, PathLike, on_local_disk, replacing, save_object
 from lightning_shard.checkpoint.folder import check_replaceable
+from lightning_shard.checkpoint.limits import reading
 from lightning_shard.checkpoint.tree import tie_key
-from lightning_shard.checkpoint.unpickling import Trust, load_object
+from lightning_shard.checkpoint.unpickling import Trust, is_archive, load_object
 from lightning_shard.checkpoint.version import check_version
 from lightning_shard.progress import progress
 
@@ -41,12 +43,15 @@ def _tensor_bytes(checkpoint: Mapping[str, Any]) -> int:
     return sum(sizes.values())
 
 
-def load_full(path: PathLike | Location, weights_only: Trust = None) -> dict[str, Any]:
+def load_full(path: PathLike | Location, weights_only: Trust = None, share: Share = EVERYTHING) -> dict[str, Any]:
     """The checkpoint with its tensors mapped: their bytes are read when they are used."""
     file = Location.of(path)
     if not file.exists():
         raise FileNotFoundError(f"Checkpoint file not found: {file}")
-    with on_local_disk(file) as local:
+    with on_local_disk(file) as local, open(local, "rb") as stream, reading(file):
+        if is_archive(stream, file):
+            copy = Location.of(local)
+            verify(copy.parent, share.of(Archive(stream, file).records(copy.name).values()), file)
         return as_checkpoint(load_object(local, file, weights_only), file)
 
 

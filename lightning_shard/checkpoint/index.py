@@ -180,6 +180,8 @@ def decode(data: bytes, label: object, wary: bool = False) -> Contents:
         contents = Contents(tensors, spans[OUTLINE, None])
         if uncovered := contents.uncovered():
             raise ValueError(f"parts of {uncovered[0]} are not listed")
+        if wary and (misplaced := contents.misplaced()):
+            raise ValueError(f"it misplaces {misplaced[0]}")
     except Exception as error:
         raise CheckpointError(f"{label} is truncated or damaged: {error}") from error
     return contents

@@ -5,19 +5,24 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Adam, AdamW, Optimizer
 
 from lightning_shard._compat.module_private import EXTRA_STATE_KEY, is_persistent, own_buffers
 from lightning_shard._compat.torch_private import own_parameters
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.engine.plan import components
+from lightning_shard.engine.update.shard import optimizer_shard_of
+from lightning_shard.optim.lamb import DistributedFusedLamb
 from lightning_shard.values import StoredValue
 
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 _STAND_IN = "_lightning_shard_stand_in"
 
 
@@ -64,6 +69,30 @@ def check_fit(module: nn.Module, weights: Mapping[str, Any], strict: bool, label
         raise CheckpointError(
             f"{label} does not fit {type(module).__name__}: {'; '.join(faults)}. No weight was changed.{remedy}"
         )
+
+
+def check_state(optimizer: Optimizer, state_dict: Mapping[str, Any], label: object) -> None:
+    """Raises if a parameter has only a part of its state. One with none has not been stepped yet, which is no fault.
+
+    An optimizer of another package may keep what it likes for each parameter, and is left to judge for itself.
+    """
+    stock = shard.stock if (shard := optimizer_shard_of(optimizer)) else type(optimizer)
+    is_adam_like = stock in (Adam, AdamW, DistributedFusedLamb)
+    if not is_adam_like and stock is not getattr(torch.optim, stock.__name__, None):
+        return
+    table = state_dict.get("state", {})
+    for saved, group in zip(state_dict.get("param_groups", ()), optimizer.param_groups, strict=False):
+        pairs = zip(saved["params"], group["params"], strict=False)
+        states = {index: (param.ndim, table[index]) for index, param in pairs if table.get(index)}
+        # By the number of dimensions, on which the state of Adafactor depends.
+        due: dict[int, set[str]] = defaultdict(set)
+        for ndim, state in states.values():
+            due[ndim].update(_ADAM_STATE if is_adam_like else state, state.keys() & {"max_exp_avg_sq"})
+        for index, (ndim, state) in states.items():
+            if missing := sorted(due[ndim] - state.keys()):
+                raise CheckpointError(
+                    f"{label} lacks {some(missing)} in {stock.__name__}'s state of parameter {index}."
+                )
 
 
 def _without_scales(module: nn.Module, weights: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -25,9 +25,12 @@ WINDOW_BYTES = 2**28
 _REQUEST_BYTES = 2**25
 _GAP_BYTES = 2**12  # Ranges that are no further apart share a request.
 # `torch.save` writes a zip archive without compression, so a tensor's values lie in it as they do in memory.
-_ZIP_HEADER = struct.Struct("<4s22xHH")
+_ZIP_HEADER = struct.Struct("<4s10xI8xHH")
 _VALUES_RECORD = b"archive/data/0"
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
+
+# It is given the spans that a fetch has touched, each with its bytes if it was fetched whole.
+FetchCheck = Callable[[dict[Span, memoryview | None]], None]
 
 
 class _Run(NamedTuple):
@@ -42,13 +45,13 @@ class _Run(NamedTuple):
 class RangeReader:
     """Makes the `StoredValue`s of the files in one folder. `check` is called after each fetch from a remote store."""
 
-    def __init__(self, folder: Location, check: Callable[[], None] | None = None) -> None:
+    def __init__(self, folder: Location, check: FetchCheck | None = None) -> None:
         self._folder, self._check = folder, check
         self._announced: dict[_Run, None] = {}
         self._fetched: dict[_Run, memoryview] = {}
 
     def value(self, entry: Entry) -> StoredValue:
-        read, fill, announce = partial(self._read, entry), partial(self._fill, entry), partial(self._announce, entry)
+        read, fill, announce = partial(self.read, entry), partial(self._fill, entry), partial(self._announce, entry)
         return StoredValue(entry.shape, entry.dtype, read, fill, announce)
 
     def _announce(self, entry: Entry, corner: Index, size: Index) -> Callable[[], None]:
@@ -62,7 +65,7 @@ class RangeReader:
 
         return withdraw
 
-    def _read(self, entry: Entry, corner: Index, size: Index) -> Tensor:
+    def read(self, entry: Entry, corner: Index, size: Index) -> Tensor:
         box = torch.empty(size, dtype=entry.dtype, device="cpu")
         self._fill(entry, corner, box)
         return box
@@ -97,7 +100,8 @@ class RangeReader:
         bodies = [Span(run.span.file, run.span.offset + run.start, run.length + run.overhead) for run in window]
         data = read_spans(self._folder, [*bodies, *map(_head, window)])
         if self._check is not None:
-            self._check()
+            fetched = dict(zip(bodies, data, strict=False))
+            self._check({run.span: fetched.get(run.span) for run in window})
         for run, body, head in zip(window, data, data[len(window) :], strict=False):
             offset = self._values_offset(run, bytes(head))
             self._fetched[run] = body[offset : offset + run.length]
@@ -106,20 +110,32 @@ class RangeReader:
         """A span is bare values, a whole `torch.save` of them, or one record of a larger archive."""
         if not run.overhead:
             return 0
-        header_at = max(0, head.find(_VALUES_RECORD) - _ZIP_HEADER.size)
-        if len(head) >= header_at + _ZIP_HEADER.size:
-            magic, name_length, padding = _ZIP_HEADER.unpack_from(head, header_at)
-            name_at = header_at + _ZIP_HEADER.size
-            offset = name_at + name_length + padding
-            if magic == b"PK\x03\x04" and b"/data/" in head[name_at : name_at + name_length] and offset <= run.overhead:
-                return offset
-        raise CheckpointError(
-            f"{self._folder / run.span.file} is damaged at byte {run.span.offset:,}. Use an earlier checkpoint."
-        )
+        header = values_header(head)
+        if header is None or header.values_at > run.overhead:
+            raise CheckpointError(
+                f"{self._folder / run.span.file} is damaged at byte {run.span.offset:,}. Use an earlier checkpoint."
+            )
+        return header.values_at
+
+
+class Header(NamedTuple):
+    values_at: int
+    crc: int  # zero if it follows the values
+
+
+def values_header(head: bytes) -> Header | None:
+    """The zip header of a tensor's values, from the first bytes of a `torch.save` of it, or of its record."""
+    for header_at in (0, max(0, head.find(_VALUES_RECORD) - _ZIP_HEADER.size)):
+        name_at = header_at + _ZIP_HEADER.size
+        if len(head) >= name_at:
+            magic, crc, name_length, padding = _ZIP_HEADER.unpack_from(head, header_at)
+            if magic == b"PK\x03\x04" and b"/data/" in head[name_at : name_at + name_length]:
+                return Header(name_at + name_length + padding, crc)
+    return None
 
 
 def _head(run: _Run) -> Span:
-    return run.span._replace(length=min(run.overhead, _HEAD_BYTES))
+    return run.span._replace(length=min(run.overhead, HEAD_BYTES))
 
 
 def _runs(entry: Entry, corner: Index, size: Index) -> Iterator[tuple[_Run, tuple[slice, ...], list[int]]]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import io
 import sys
-import zipfile
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from lightning_shard._compat.checkpoint_private import REBUILD_TENSOR, STORAGE_DTYPES
 from lightning_shard._compat.module_private import EXTRA_STATE_KEY
+from lightning_shard.checkpoint.checksums import Archive, Record, Share, verify
 from lightning_shard.checkpoint.errors import CheckpointError
 from lightning_shard.checkpoint.files import Location
 from lightning_shard.checkpoint.index import Chunk, Entry, Span
@@ -21,7 +20,7 @@ from lightning_shard.checkpoint.ranges import RangeReader
 from lightning_shard.checkpoint.sharded_reader import read_all_but
 from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.checkpoint.tree import KeyPath, nodes_of
-from lightning_shard.checkpoint.unpickling import restricted_unpickler
+from lightning_shard.checkpoint.unpickling import is_archive, restricted_unpickler
 from lightning_shard.values import Index, StoredValue
 
 _BLOCK_BYTES = 2**16
@@ -33,24 +32,25 @@ class _Storage(NamedTuple):
     dtype: torch.dtype
 
 
-def load_remote(file: Location) -> dict[str, Any] | None:
+def load_remote(file: Location, share: Share) -> dict[str, Any] | None:
     """None unless it is a Trainer's checkpoint of tensors and plain containers. `torch.load` then judges a copy."""
     identity = file.identity()
 
-    def require_unchanged() -> None:
+    def require_unchanged(*_: object) -> None:
         if file.identity() != identity:
             raise CheckpointError(f"{file} was replaced while it was in use.")
 
     try:
-        checkpoint = _unpickle(file, RangeReader(file.parent, require_unchanged))
+        checkpoint, records = _unpickle(file, RangeReader(file.parent, require_unchanged))
         scalars = {path for path, value in nodes_of(checkpoint, StoredValue) if not value.ndim}
     except (OSError, CheckpointError):
         raise
     except Exception:
         return None
-    require_unchanged()
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         return None
+    verify(file.parent, share.of(records))
+    require_unchanged()
     return read_all_but(checkpoint, lambda path: path not in scalars and _is_weight_or_moment(path))
 
 
@@ -60,25 +60,19 @@ def _is_weight_or_moment(path: KeyPath) -> bool:
     return path[0] in TENSOR_SECTIONS and len(path) == 2 and not str(path[1]).endswith(EXTRA_STATE_KEY)
 
 
-def _unpickle(file: Location, reader: RangeReader) -> Any:
-    with file.fs.open(file.path, "rb", block_size=_BLOCK_BYTES) as stream, zipfile.ZipFile(stream) as archive:
-        records = sorted(archive.infolist(), key=lambda record: record.header_offset)
-        root = records[0].filename.partition("/")[0]
-        if (
-            any(record.compress_type for record in records)
-            or archive.read(f"{root}/byteorder") != sys.byteorder.encode()
-        ):
-            raise ValueError("the values do not lie in the file as they do in memory")
-        data = archive.read(f"{root}/data.pkl")
-    places = {
-        record.filename: (Span(file.name, record.header_offset, after.header_offset - record.header_offset), record)
-        for record, after in pairwise(records)
-    }
+def _unpickle(file: Location, reader: RangeReader) -> tuple[Any, list[Record]]:
+    with file.fs.open(file.path, "rb", block_size=_BLOCK_BYTES) as stream:
+        if not is_archive(stream, file):
+            raise ValueError("it has torch's old format")
+        archive = Archive(stream, file)
+    if archive.members.get("byteorder") != sys.byteorder.encode():
+        raise ValueError("the values do not lie in the file as they do in memory")
+    records = archive.records(file.name)
     made: dict[Entry, Tensor] = {}
 
     def storage(saved: tuple[Any, ...]) -> _Storage:
-        span, record = places[f"{root}/data/{saved[2]}"]
-        return _Storage(span, record.file_size, saved[1])
+        record = records[saved[2]]
+        return _Storage(record.span, record.size, saved[1])
 
     def tensor(
         storage: _Storage, offset: int, shape: Index, strides: Index, needs_grad: bool, _: Any, *rest: Any
@@ -99,4 +93,4 @@ def _unpickle(file: Location, reader: RangeReader) -> Any:
         REBUILD_TENSOR: tensor,
         **STORAGE_DTYPES,
     }
-    return restricted_unpickler(io.BytesIO(data), names, storage).load()
+    return restricted_unpickler(io.BytesIO(archive.members["data.pkl"]), names, storage).load(), [*records.values()]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_shard.checkpoint import folder as layout
 from lightning_shard.checkpoint import index, limits
+from lightning_shard.checkpoint.checksums import EVERYTHING, Archive, Share, records_of, verify, verifying_fetches
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.index import Contents, Entry
@@ -28,24 +29,31 @@ def read_contents(folder: Location, wary: bool = False) -> Contents:
             f"{folder} is incomplete: it has no {layout.METADATA}. Either its save did not finish, or it was "
             "copied without its hidden files."
         )
-    return index.decode(limits.read_whole(file, limits.PICKLE_BYTES), file, wary)
-
-
-def require_files(folder: Location, contents: Contents) -> None:
+    contents = index.decode(limits.read_whole(file, limits.PICKLE_BYTES), file, wary)
     if faults := layout.faults(folder, contents.file_sizes()):
         raise CheckpointError(f"{folder} is incomplete: {some(faults)}. Use an earlier checkpoint.")
+    return contents
 
 
-def load_sharded(path: PathLike | Location, weights_only: Trust = None) -> dict[str, Any]:
+def load_sharded(path: PathLike | Location, weights_only: Trust = None, share: Share = EVERYTHING) -> dict[str, Any]:
     """The checkpoint, with a `StoredValue` for each sharded weight and optimizer state.
 
     Every other tensor is read at once: hooks and callbacks keep those, and the folder may be replaced later.
     """
     folder = Location.of(path)
     contents = read_contents(folder)
-    require_files(folder, contents)
-    outline = load_object(read_span(folder, contents.outline), folder / contents.outline.file, weights_only)
-    checkpoint, whole = assemble(outline, folder, contents, RangeReader(folder).value)
+    data = read_span(folder, contents.outline)
+    label = folder / contents.outline.file
+    reader = RangeReader(folder)
+    if Archive.of_bytes(data, label).has_checksums:
+        records = records_of(contents.tensors.values())
+        # Unless more ranks read than have written, a rank needs about whole records.
+        if not folder.is_local and share.parts <= len(contents.file_sizes()):
+            reader = RangeReader(folder, verifying_fetches(folder, records))
+        else:
+            verify(folder, share.of(records))
+    outline = load_object(data, label, weights_only)
+    checkpoint, whole = assemble(outline, folder, contents, reader.value)
     # Fabric's checkpoints have no "state_dict": their weights and optimizer state lie under keys of the user's.
     sections = TENSOR_SECTIONS if "state_dict" in checkpoint else checkpoint
     return read_all_but(checkpoint, lambda path: path[0] in sections and path not in whole)

@@ -13,7 +13,6 @@ from typing import IO, Any, Literal
 import torch
 
 from lightning_shard._compat.checkpoint_private import TENSOR_REBUILDERS
-from lightning_shard.checkpoint.checksums import require_uncompressed
 from lightning_shard.checkpoint.errors import CheckpointError
 from lightning_shard.checkpoint.limits import reading
 
@@ -76,7 +75,10 @@ _SKIPPING_PICKLE.Unpickler = _SkippingUnpickler  # type: ignore[attr-defined]
 
 
 def load_object(source: str | bytes, label: object, weights_only: Trust) -> Any:
-    """`torch.load` to the host, of bytes or of a local file, which is mapped. Errors name `label`."""
+    """`torch.load` to the host, of bytes or of a local file, which is mapped. Errors name `label`.
+
+    It verifies nothing: open the source as an `Archive` first.
+    """
 
     def load(**options: Any) -> Any:
         if isinstance(source, bytes):
@@ -110,8 +112,6 @@ def is_archive(stream: IO[bytes], label: object) -> bool:
         return False
     if not zipfile.is_zipfile(stream):
         raise CheckpointError(f"{label} is truncated: the index at its end is missing. Use an earlier checkpoint.")
-    with zipfile.ZipFile(stream) as archive:
-        require_uncompressed(archive.infolist(), label)
     return True
 
 

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import IO, Any
 
-import torch
 from torch import Tensor
 
-from lightning_shard.checkpoint import folder as layout
 from lightning_shard.checkpoint import limits
-from lightning_shard.checkpoint.checksums import Archive
-from lightning_shard.checkpoint.errors import CheckpointError, some
+from lightning_shard.checkpoint.checksums import EVERYTHING, Archive, records_of, verify
+from lightning_shard.checkpoint.errors import CheckpointError
 from lightning_shard.checkpoint.files import Location, on_local_disk
 from lightning_shard.checkpoint.full import as_checkpoint
-from lightning_shard.checkpoint.index import Chunk, Entry, Span
-from lightning_shard.checkpoint.ranges import read_span, read_spans
-from lightning_shard.checkpoint.sharded_reader import assemble, read_contents, require_files
+from lightning_shard.checkpoint.index import Entry
+from lightning_shard.checkpoint.ranges import RangeReader, read_span
+from lightning_shard.checkpoint.sharded_reader import assemble, read_contents
 from lightning_shard.checkpoint.tree import KeyPath, dotted, nodes_of
 from lightning_shard.checkpoint.unpickling import Trust, is_archive, load_object
-from lightning_shard.progress import progress
-from lightning_shard.values import Index, StoredValue, read_box
+from lightning_shard.values import Index, StoredValue
 
 REMAP_BYTES = 2**29
 _PICKLES_OF_THE_OLD_FORMAT = 5
@@ -35,9 +32,12 @@ class VerifiedFile:
     def __init__(self, file: Location, local: str, stream: IO[bytes], weights_only: Trust, remap_bytes: int) -> None:
         self._file, self._remap_bytes, self._read = file, remap_bytes, 0
         self._load = partial(load_object, local, file, weights_only)
+        self._copy = Location.of(local)
         self._archive = Archive(stream, file) if is_archive(stream, file) else None
         self.has_checksums = self._archive is not None and self._archive.has_checksums
-        if self._archive is None:
+        if self._archive is not None:
+            _check_pickle(self._archive, file)
+        else:
             stream.seek(0)
             for _ in range(_PICKLES_OF_THE_OLD_FORMAT):
                 limits.check_pickle(stream, file)
@@ -62,22 +62,22 @@ class VerifiedFile:
 
     def verify_all(self) -> None:
         if self._archive is not None:
-            with progress("Verifying", self._file.size()) as bar:
-                self._archive.verify_all(bar.update)
+            verify(self._copy.parent, [*self._archive.records(self._copy.name).values()], self._file)
 
 
 class VerifiedFolder:
     """A sharded checkpoint, whose stored values verify what they read."""
 
-    has_checksums = True
-
     def __init__(self, folder: Location, weights_only: Trust) -> None:
         self._folder = folder
+        self._reader = RangeReader(folder)
         self._contents = contents = read_contents(folder, wary=True)
-        require_files(folder, contents)
-        if misplaced := contents.misplaced():
-            raise CheckpointError(f"{folder / layout.METADATA} is damaged: it misplaces {some(misplaced)}.")
-        outline = self._load(contents.outline, read_span(folder, contents.outline), weights_only)
+        data = read_span(folder, contents.outline)
+        label = folder / contents.outline.file
+        archive = Archive.of_bytes(data, label)
+        self.has_checksums = archive.has_checksums
+        _check_pickle(archive, label)
+        outline = load_object(data, label, weights_only)
         limits.check_nesting(outline, folder)
         self.checkpoint, _ = assemble(outline, folder, contents, self._value)
         limits.check_tensors(self.checkpoint, sum(contents.file_sizes().values()), folder)
@@ -88,44 +88,23 @@ class VerifiedFolder:
         return tensor.whole() if isinstance(tensor, StoredValue) else tensor.detach().resolve_conj().resolve_neg()
 
     def verify_all(self) -> None:
-        entries = {tuple(entry.chunks): entry for entry in self._contents.tensors.values()}.values()
-        with progress("Verifying", sum(chunk.span.length for entry in entries for chunk in entry.chunks)) as bar:
-            for entry in entries:
-                for chunk, _ in self._boxes(entry):
-                    bar.update(chunk.span.length)
+        self._verify(self._contents.tensors.values())
+
+    def _verify(self, entries: Iterable[Entry]) -> None:
+        if self.has_checksums:
+            verify(self._folder, EVERYTHING.of(records_of(entries)))
 
     def _value(self, entry: Entry) -> StoredValue:
         def read(corner: Index, size: Index) -> Tensor:
-            whole = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-            for chunk, box in self._boxes(entry):
-                read_box(whole, chunk.corner, chunk.size).copy_(box)
-            return read_box(whole, corner, size)
+            self._verify([entry])
+            return self._reader.read(entry, corner, size)
 
         return StoredValue(entry.shape, entry.dtype, read)
 
-    def _boxes(self, entry: Entry) -> Iterator[tuple[Chunk, Tensor]]:
-        """Each chunk says itself what it holds, which an index without a checksum must agree with."""
-        for chunks in [[chunk] for chunk in entry.chunks] if self._folder.is_local else [list(entry.chunks)]:
-            for chunk, data in zip(chunks, read_spans(self._folder, [chunk.span for chunk in chunks]), strict=True):
-                box = self._load(chunk.span, bytes(data), True)
-                if not isinstance(box, Tensor) or (box.shape, box.dtype) != (chunk.size, entry.dtype):
-                    raise CheckpointError(f"{self._label(chunk.span)} does not hold what {layout.METADATA} says.")
-                yield chunk, box
 
-    def _load(self, span: Span, data: bytes, weights_only: Trust) -> Any:
-        label = self._label(span)
-        if not data.startswith(b"PK\x03\x04"):
-            raise CheckpointError(f"{label} is damaged: torch.save did not write it.")
-        archive = Archive(io.BytesIO(data), label)
-        archive.verify_all()
-        self.has_checksums &= archive.has_checksums
-        loaded = load_object(data, label, weights_only)
-        if isinstance(loaded, Tensor):  # torch finds a record in its own way, which must lead to the same bytes.
-            archive.verify("a tensor", loaded)
-        return loaded
-
-    def _label(self, span: Span) -> str:
-        return f"{self._folder / span.file} at byte {span.offset:,}"
+def _check_pickle(archive: Archive, label: object) -> None:
+    if "data.pkl" in archive.members:
+        limits.check_pickle(io.BytesIO(archive.members["data.pkl"]), label)
 
 
 Verified = VerifiedFile | VerifiedFolder

@@ -14,9 +14,10 @@ from typing_extensions import override
 
 from lightning_shard.checkpoint import folder
 from lightning_shard.checkpoint.background import BackgroundWriter
+from lightning_shard.checkpoint.checksums import EVERYTHING, Share
 from lightning_shard.checkpoint.errors import CheckpointError, Exchange, agreed, alone
 from lightning_shard.checkpoint.files import Location, PathLike
-from lightning_shard.checkpoint.loading import load_checkpoint
+from lightning_shard.checkpoint.loading import agreed_share, load_checkpoint
 from lightning_shard.checkpoint.sharded_writer import held_by_rank_zero, is_plain, save_sharded
 from lightning_shard.checkpoint.version import check_version, stamped
 from lightning_shard.engine.params import state_dict as module_state
@@ -103,20 +104,22 @@ class CheckpointFiles(StrategyBase):
     def _read_together(self, checkpoint_path: PathLike, weights_only: bool | None) -> dict[str, Any]:
         exchange = self._meet_for("loading a checkpoint")
         named = agreed(exchange, lambda: self._settled(checkpoint_path))[0]
+        # Each node may have a copy of its own, under another name.
+        path = checkpoint_path if named == os.fspath(checkpoint_path) or not Location.of(named).exists() else named
+        together = self._has_default_io and exchange is not alone
+        share = agreed_share(path, self.global_rank, exchange) if together else EVERYTHING
         loaded: dict[str, Any] = {}
 
         def read() -> tuple[Any, Any]:
-            # Each node may have a copy of its own, under another name.
-            same = named == os.fspath(checkpoint_path) or not Location.of(named).exists()
-            loaded.update(self._read(checkpoint_path if same else named, weights_only))
+            loaded.update(self._read(path, weights_only, share))
             return str(self._loaded_from), loaded.get("global_step")
 
         found = agreed(exchange, read)
-        for rank, (path, step) in enumerate(found):
+        for rank, (other, step) in enumerate(found):
             if step != found[0][1]:
                 raise CheckpointError(
                     f"The ranks see different checkpoints: {found[0][0]} is of step {found[0][1]} on rank 0, and "
-                    f"{path} of step {step} on rank {rank}. Put one checkpoint where all ranks can read it."
+                    f"{other} of step {step} on rank {rank}. Put one checkpoint where all ranks can read it."
                 )
         return loaded
 
@@ -132,12 +135,12 @@ class CheckpointFiles(StrategyBase):
             self._writer.wait()
         return os.fspath(path)
 
-    def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
+    def _read(self, path: PathLike, weights_only: bool | None, share: Share = EVERYTHING) -> dict[str, Any]:
         if self._writer is not None:
             self._writer.settle(path)
         self._loaded_from = path
-        if not self._has_default_io and _is_sharded(path):
-            return load_checkpoint(path, weights_only)
+        if self._has_default_io or _is_sharded(path):
+            return load_checkpoint(path, weights_only, share)
         checkpoint = self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)  # type: ignore[arg-type]
         check_version(checkpoint, path)
         return checkpoint

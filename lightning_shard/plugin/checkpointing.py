@@ -19,7 +19,7 @@ from typing_extensions import override
 from lightning_shard.checkpoint import folder, lora
 from lightning_shard.checkpoint.errors import CheckpointError, readable_size
 from lightning_shard.checkpoint.files import PathLike
-from lightning_shard.checkpoint.matching import check_fit
+from lightning_shard.checkpoint.matching import check_fit, check_state
 from lightning_shard.checkpoint.restoring import Restorer, loading_state, loading_weights
 from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.engine.engine import Engine
@@ -127,6 +127,7 @@ class TrainerCheckpointing(CheckpointFiles):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # Unlike Lightning's, this leaves the state where the masters are, which with offload is not the device.
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            check_state(optimizer, state, self._loaded_from)
             with loading_state(optimizer, state):
                 optimizer.load_state_dict(state)
         self._due_plateau_steps = checkpoint.get(plateau.KEY)

@@ -204,18 +204,27 @@ def test_a_damaged_checkpoint_is_exported_exactly_or_not_at_all(good, pattern, r
             assert_same(dict(torch.load(out)["state_dict"]) if out.suffix == ".ckpt" else load_file(out), GOOD)
 
 
-@pytest.mark.parametrize("pattern", ["sharded/.metadata", "unchecked/.metadata", "hub/a.safetensors", "hub/*.json"])
+@pytest.mark.parametrize("pattern", ["full", "sharded/*.distcp", "sharded/.metadata", "unchecked/.metadata"])
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(random=st.randoms(use_true_random=True))
+def test_a_damaged_checkpoint_is_loaded_exactly_or_not_at_all(good, pattern, random):
+    with damaged(good, pattern, random) as path:
+        try:
+            weights = load_checkpoint(path)["state_dict"]
+        except CheckpointError as error:
+            assert str(path) in str(error)
+        else:
+            assert_same(weights, GOOD)
+
+
+@pytest.mark.parametrize("pattern", ["hub/a.safetensors", "hub/*.json"])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(random=st.randoms(use_true_random=True))
-def test_loading_names_a_damaged_index(good, pattern, random):
+def test_a_damaged_index_of_pretrained_weights_is_named(good, pattern, random):
     with damaged(good, pattern, random, 80 if pattern.endswith("safetensors") else None) as path:
         try:
-            if path.name == "hub":
-                load_pretrained(layer := torch.nn.Linear(15, 20, bias=False), path)
-                assert_same(layer.weight.data, GOOD["a"])
-            else:
-                weights = {key: value.whole() for key, value in load_checkpoint(path)["state_dict"].items()}
-                assert path.name == "unchecked" and weights.keys() == GOOD.keys()
+            load_pretrained(layer := torch.nn.Linear(15, 20, bias=False), path)
+            assert_same(layer.weight.data, GOOD["a"])
         except (CheckpointError, FileNotFoundError) as error:
             assert str(path) in str(error)
 

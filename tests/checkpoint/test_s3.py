@@ -129,7 +129,9 @@ def test_each_rank_reads_its_share_in_a_few_requests(endpoint, requests, kind):
     for name in PLANS:
         for rank in range(3):
             own = [request for request in requests if request.user == f"{name}-{rank}"]
-            assert 0.33 * state < sum(request.sent for request in own) < 0.42 * state  # with the index
+            # A third with the index. To verify, also a third of a full file, or the records of which it needs a part.
+            least, most = (0.66, 0.75) if kind == "full" else (0.33, 0.42 if name == "same" else 0.46)
+            assert least * state < sum(request.sent for request in own) < most * state
             if (kind, name) == ("sharded", "same"):  # the outline, the steps, the weights and the moments
                 assert len([request for request in own if request.path.endswith(".distcp")]) == 4
                 assert len(own) < 16

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_shard.checkpoint import version
 from lightning_shard.checkpoint.files import PathLike
-from lightning_shard.checkpoint.matching import saved_tensors
+from lightning_shard.checkpoint.matching import check_state, saved_tensors
 from lightning_shard.checkpoint.restoring import Restorer, loading_state, loading_weights
 from lightning_shard.engine.params.state_dict import full_state_dict
 from lightning_shard.plugin import lightning_private
@@ -82,6 +82,7 @@ class FabricCheckpointing(CheckpointFiles, DDPStrategy):
             for key, target in state.items() if isinstance(state, Mapping) else [(None, state)]:
                 saved = checkpoint.get(key) if isinstance(state, Mapping) else checkpoint  # type: ignore[arg-type]
                 if isinstance(target, Optimizer) and isinstance(saved, Mapping):
+                    check_state(target, saved, path)
                     stack.enter_context(loading_state(target, saved))
             return DDPStrategy.load_checkpoint(self, path, state, strict)  # type: ignore[arg-type]
 
