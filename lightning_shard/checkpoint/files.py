@@ -281,19 +281,34 @@ def put_in_place(partial: Location, target: Location) -> None:
     """Renames a finished file or folder. No rename swaps one kind for the other, so then the old one steps aside."""
     occupied = target.is_link or target.exists()
     if occupied and any(end.is_folder() and not end.is_link for end in (partial, target)):
-        previous = target.parent / f"{target.name}.previous-{new_token()}"
+        # Under this name "last" still finds it. It has no digits, which would count in the name of a requeued job's.
+        stem, suffix = posixpath.splitext(target.name)
+        previous = target.parent / f"{stem}.previous-{''.join(secrets.choice('abcdefgh') for _ in range(8))}{suffix}"
         target.rename(previous)
         partial.rename(target)
-        previous.discard()
+        with contextlib.suppress(OSError):
+            remove_at_once(previous)
     else:
         partial.rename(target)
     target.parent.flush_folder()
 
 
+def remove_at_once(checkpoint: Location) -> None:
+    """A folder is deleted file by file. On a disk it first loses its name, so that nobody finds half of it."""
+    if checkpoint.is_local and checkpoint.is_folder() and not checkpoint.is_link:
+        hidden = partial_beside(checkpoint)
+        checkpoint.rename(hidden)
+        checkpoint = hidden
+    checkpoint.remove()
+
+
 def link(name: Location, target: Location) -> None:
-    """Makes `name` a relative link to `target`, in place of whatever it was."""
+    """Makes `name` a relative link to `target`, in place of whatever it was. A disk without links gets a copy."""
     partial = partial_beside(name)
-    os.symlink(os.path.relpath(target.path, name.parent.path), partial.path)
+    try:
+        os.symlink(os.path.relpath(target.path, name.parent.path), partial.path)
+    except OSError:
+        (shutil.copytree if target.is_folder() else shutil.copy)(target.path, partial.path)
     put_in_place(partial, name)
 
 

@@ -1,4 +1,4 @@
-"""The strategy's default `CheckpointIO`, and what saving in the background asks of `ModelCheckpoint`."""
+"""The strategy's default `CheckpointIO`, and what safe and background saves ask of `ModelCheckpoint`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from typing_extensions import override
 
 from lightning_shard.checkpoint.background import BackgroundWriter
 from lightning_shard.checkpoint.errors import Exchange, alone
-from lightning_shard.checkpoint.files import Location, PathLike, link
+from lightning_shard.checkpoint.files import Location, PathLike, link, remove_at_once
 from lightning_shard.checkpoint.full import save_full
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.engine.comm.control import Control
@@ -50,7 +50,7 @@ class StreamingMixin(_TorchCheckpointIO):
 
     @override
     def remove_checkpoint(self, path: PathLike) -> None:
-        Location.of(path).remove()
+        remove_at_once(Location.of(path))
 
 
 class StreamingCheckpointIO(StreamingMixin, TorchCheckpointIO):
@@ -132,13 +132,40 @@ def start_background_writer(
         writer.settle(filepath)  # or the name of a checkpoint under way would be given out again
         return original(filepath, *args, **kwargs)
 
-    def link_when_written(original: Any, trainer: Trainer, filepath: str, linkpath: str) -> None:
-        if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
-            writer.then(linkpath, partial(link, Location.of(linkpath), Location.of(filepath)))
-
     undo.callback(finish)
     for callback in trainer.checkpoint_callbacks:
         if is_a(callback, ModelCheckpoint):
             undo.enter_context(lightning_private.wrapped(callback, "file_exists", exists))
-            undo.enter_context(lightning_private.wrapped(callback, lightning_private.LINK_LAST, link_when_written))
     return writer
+
+
+def keep_last_link_whole(callback: Any, writer: BackgroundWriter | None, undo: contextlib.ExitStack) -> None:
+    """For `save_last="link"`. Lightning removes the old checkpoint, then the link, and only then makes a new link.
+
+    Here the new link replaces the old one in one step, and checkpoints are removed after that.
+    """
+    removals: list[Callable[[], None]] = []
+
+    def remove_later(original: Callable[..., None], *args: Any) -> None:
+        removals.append(partial(original, *args))
+
+    def save_last_then_remove(original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        while removals:
+            removals.pop(0)()
+
+    def move_link(original: Any, trainer: Trainer, filepath: str, linkpath: str) -> None:
+        if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+            move = partial(link, Location.of(linkpath), Location.of(filepath))
+            if writer is None:
+                move()
+            else:
+                writer.then(linkpath, move)
+        trainer.strategy.barrier()
+
+    for method, wrapper in (
+        (lightning_private.REMOVE_CHECKPOINT, remove_later),
+        (lightning_private.SAVE_LAST, save_last_then_remove),
+        (lightning_private.LINK_LAST, move_link),
+    ):
+        undo.enter_context(lightning_private.wrapped(callback, method, wrapper))

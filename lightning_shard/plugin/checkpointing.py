@@ -25,7 +25,7 @@ from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.engine.engine import Engine
 from lightning_shard.plugin import lightning_private, plateau, report, resuming
 from lightning_shard.plugin.checkpoint_files import CheckpointFiles
-from lightning_shard.plugin.checkpoint_io import start_background_writer
+from lightning_shard.plugin.checkpoint_io import keep_last_link_whole, start_background_writer
 from lightning_shard.plugin.namespaces import is_a
 
 
@@ -66,6 +66,9 @@ class TrainerCheckpointing(CheckpointFiles):
         if self.save_in_background:
             self._writer = start_background_writer(trainer, self.control, self._timeout, undo)
             undo.callback(setattr, self, "_writer", None)
+        for callback in _model_checkpoints(trainer):
+            if callback.save_last == "link":
+                keep_last_link_whole(callback, self._writer, undo)
 
     def _close_restorer(self) -> Restorer | None:
         restorer, self._restorer = self._restorer, None
@@ -149,8 +152,12 @@ def _weights_in(checkpoint: Mapping[str, Any]) -> list[Any]:
     return [value for section in sections if isinstance(section, Mapping) for value in section.values()]
 
 
+def _model_checkpoints(trainer: Trainer) -> list[Any]:
+    return [each for each in trainer.checkpoint_callbacks if is_a(each, ModelCheckpoint)]
+
+
 def _folders_to_save_in(trainer: Trainer) -> list[str]:
-    keepers: list[Any] = [each for each in trainer.checkpoint_callbacks if is_a(each, ModelCheckpoint)]
+    keepers = _model_checkpoints(trainer)
     folders = [each.dirpath for each in keepers if each.save_top_k or each.save_last or each.save_on_exception]
     return list(dict.fromkeys(os.fspath(path) for path in folders if path is not None))
 

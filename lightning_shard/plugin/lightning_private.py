@@ -46,6 +46,9 @@ SEAMS = {
 BackwardSyncControl = _BackwardSyncControl
 # The method by which ModelCheckpoint points last.ckpt at a checkpoint.
 LINK_LAST = "_link_checkpoint"
+# The methods by which it saves or links last.ckpt, and removes an old checkpoint.
+SAVE_LAST = "_save_last_checkpoint"
+REMOVE_CHECKPOINT = "_remove_checkpoint"
 # The method by which it lists the candidates for ckpt_path="last".
 FIND_LAST = "_find_last_checkpoints"
 # The method in which a torchmetrics Metric runs its collectives.
