@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -17,15 +17,15 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_shard.checkpoint import folder, lora
-from lightning_shard.checkpoint.errors import CheckpointError, readable_size
+from lightning_shard.checkpoint.errors import CheckpointError, alone, readable_size
 from lightning_shard.checkpoint.files import PathLike
 from lightning_shard.checkpoint.matching import check_fit, check_state
 from lightning_shard.checkpoint.restoring import Restorer, loading_state, loading_weights
 from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.engine.engine import Engine
-from lightning_shard.plugin import lightning_private, plateau, report, resuming
+from lightning_shard.plugin import lightning_private, plateau, rank_state, report, resuming
 from lightning_shard.plugin.checkpoint_files import CheckpointFiles
-from lightning_shard.plugin.checkpoint_io import keep_last_link_whole, start_background_writer
+from lightning_shard.plugin.checkpoint_io import gather_on_rank_zero, keep_last_link_whole, start_background_writer
 from lightning_shard.plugin.namespaces import is_a
 
 
@@ -36,6 +36,12 @@ class TrainerCheckpointing(CheckpointFiles):
     _is_set_up = False
     _restorer: Restorer | None = None
     _due_plateau_steps: dict[int, float] | None = None
+    _due_rank_state: dict[str, Any] | None = None
+
+    @cached_property
+    def _undo(self) -> contextlib.ExitStack:
+        """Closed at the end of a run."""
+        return contextlib.ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_restorer": None}
@@ -53,6 +59,7 @@ class TrainerCheckpointing(CheckpointFiles):
         assert self.engine is not None and self.control is not None
         self._is_set_up, self._due_plateau_steps = True, None
         undo.callback(setattr, self, "_is_set_up", False)
+        undo.callback(setattr, self, "_due_rank_state", None)
         if restorer is not None:
             restorer.restore_masters()
         if trainer.state.fn != TrainerFn.FITTING:
@@ -90,10 +97,19 @@ class TrainerCheckpointing(CheckpointFiles):
             checkpoint = {**checkpoint, plateau.KEY: due}
         if self.lightning_module is not None and "state_dict" in checkpoint:
             checkpoint = {**checkpoint, **lora.record(self.lightning_module)}
+        trainer = lightning_private.trainer_of(self.lightning_module)
+        if trainer is not None and "optimizer_states" in checkpoint:
+            checkpoint = {**checkpoint, rank_state.KEY: self._gather_rank_states(trainer)}
         # After an exception, and before SLURM requeues the job, the process may end at any moment.
         interrupted = self._is_set_up and self._module.trainer.interrupted
         requeued = os.path.basename(filepath).startswith("hpc_ckpt_")
         self._write(checkpoint, filepath, storage_options, may_return_early=not (interrupted or requeued))
+
+    def _gather_rank_states(self, trainer: Trainer) -> list[dict[str, Any]]:
+        """Collective. Only rank 0, which writes them, gets them."""
+        if self._meet_for("saving each rank's random state") is alone or self.control is None:
+            return [rank_state.capture(trainer)]
+        return gather_on_rank_zero(self.control, rank_state.capture(trainer))
 
     @override
     def remove_checkpoint(self, filepath: PathLike) -> None:
@@ -134,12 +150,18 @@ class TrainerCheckpointing(CheckpointFiles):
             with loading_state(optimizer, state):
                 optimizer.load_state_dict(state)
         self._due_plateau_steps = checkpoint.get(plateau.KEY)
+        if len(states := checkpoint.get(rank_state.KEY, ())) == self.world_size:
+            self._due_rank_state = states[self.global_rank]
+            rank_state.resume_loaders(self._module.trainer, states[self.global_rank])
 
     @override
     def on_train_start(self) -> None:
         due, self._due_plateau_steps = self._due_plateau_steps, None
         if due:
             plateau.catch_up(self._module.trainer, due)
+        if self._due_rank_state is not None:
+            rank_state.resume_generators(self._module.trainer, self._due_rank_state, self._undo)
+            self._due_rank_state = None
 
     @property
     def _module(self) -> LightningModule:

@@ -24,6 +24,7 @@ from lightning_shard.plugin.namespaces import counterpart, is_a
 SEAMS = {
     "run": ("", "_run_stage"),
     "training epoch": ("fit_loop.epoch_loop", "run"),
+    "start of an epoch": ("fit_loop.epoch_loop", "on_run_start"),
     "training batch": ("fit_loop.epoch_loop", "advance"),
     "automatic optimization": ("fit_loop.epoch_loop.automatic_optimization", "run"),
     "SIGTERM broadcast": ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor"),
@@ -108,6 +109,28 @@ def is_ending_a_whole_epoch(trainer: Trainer) -> bool:
     """True during the `on_train_epoch_end` hooks of an epoch that has used all its batches."""
     in_hook = trainer.lightning_module._current_fx_name == "on_train_epoch_end"
     return in_hook and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def keeps_early_iterator_for_new_epoch(trainer: Trainer) -> bool:
+    """Whether a resumed run is about to begin an epoch with the iterator that it made while it set up its data."""
+    loop = trainer.fit_loop
+    is_resuming = loop.is_resuming or loop.epoch_loop.restarting
+    return is_resuming and trainer.current_epoch > 0 and loop.epoch_loop.batch_progress.current.ready == 0
+
+
+def loader_states(trainer: Trainer) -> list[dict[str, Any]]:
+    """Of the training loaders that have a `state_dict`."""
+    loaders = trainer.fit_loop._combined_loader
+    return [] if loaders is None else loaders._state_dicts()
+
+
+def load_loader_states(trainer: Trainer, states: list[dict[str, Any]]) -> None:
+    if trainer.fit_loop._combined_loader is not None:
+        trainer.fit_loop._combined_loader._load_state_dicts(states)
+
+
+def set_loader_states_to_load(trainer: Trainer, states: list[dict[str, Any]]) -> None:
+    trainer.fit_loop._combined_loader_states_to_load = states
 
 
 def clears_gradients_in(trainer: Trainer, batch_idx: int) -> bool:

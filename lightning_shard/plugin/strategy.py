@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -51,10 +50,6 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     _hooks: RunHooks | None = None
     _buffers_due = False
     _left_on_host: frozenset[str] = frozenset()  # by `configure_optimizers`
-
-    @cached_property
-    def _undo(self) -> contextlib.ExitStack:
-        return contextlib.ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "engine": None, "_hooks": None, "_undo": contextlib.ExitStack()}

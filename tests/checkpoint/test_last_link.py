@@ -7,7 +7,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_shard.checkpoint.files import Location, link
 from lightning_shard.checkpoint.loading import load_checkpoint
@@ -16,7 +18,6 @@ from tests import ranks
 from tests.checkpoint.models import EPOCH, Everything, fit
 from tests.checkpoint.support import assert_same, cut_sample, sample
 from tests.checkpoint.test_trainer import WAYS
-from tests.training import trainer
 
 
 @contextlib.contextmanager
@@ -41,8 +42,8 @@ def copies_before_each_change(folder):
 
 def step_of_last(folder):
     """As Lightning itself chooses."""
-    runner = trainer("auto", callbacks=[ModelCheckpoint(folder, save_last="link")], enable_checkpointing=True)
-    chosen = runner._checkpoint_connector._parse_ckpt_path("fit", "last", model_provided=True, model_connected=True)
+    runner = Trainer(accelerator="cpu", logger=False, callbacks=[ModelCheckpoint(folder, save_last="link")])
+    chosen = runner._checkpoint_connector._parse_ckpt_path(TrainerFn.FITTING, "last", True, True)
     return chosen and load_checkpoint(chosen)["global_step"]
 
 
