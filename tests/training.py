@@ -89,7 +89,7 @@ def trainer(strategy, **options):
     """A quiet Trainer for ranks that `tests.ranks` has started."""
     defaults = {
         "accelerator": "cpu",
-        "devices": dist.get_world_size(),
+        "devices": options.get("devices") or dist.get_world_size(),
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": False,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
 from tests import training
-from tests.training import Net, batch, sgd, small
+from tests.training import Block, Net, batch, sgd, small
 
 # Three steps in fp32, whose sums run in another order. A missing or doubled gradient moves a weight by 1e-3.
 FP32 = {"rtol": 1e-5, "atol": 1e-6}
@@ -18,6 +19,38 @@ HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 STEPS = 3
 MICRO_BATCHES = 2
 CLIP = 0.5
+
+
+@functools.cache
+def side_stream():
+    return torch.Stream("cuda")
+
+
+@contextlib.contextmanager
+def aside(*inputs):
+    """As torch's manual has it. The caller must wait for the stream before it uses the results."""
+    side_stream().wait_stream(torch.accelerator.current_stream())
+    for tensor in inputs:
+        tensor.record_stream(side_stream())
+    with side_stream():
+        yield
+
+
+class TwoTowers(Block):
+    def forward(self, x):
+        hidden = self.norm(x)
+        with aside(hidden):
+            first = self.down(self.up(hidden).tanh())
+        second = self.down(self.up(hidden).sin())
+        torch.accelerator.current_stream().wait_stream(side_stream())
+        first.record_stream(torch.accelerator.current_stream())
+        return x + first + second
+
+
+def net_with_two_streams():
+    net = Net(depth=0)
+    net.blocks.extend(TwoTowers() for _ in range(3))
+    return net
 
 
 def loss_of(model, rank, index, half=None):
@@ -72,12 +105,12 @@ def assert_equal_weights(weights, expected):
     assert_close(dict(weights), dict(expected), check_device=False, **FP32)
 
 
-def assert_similar_update(weights, expected, share):
+def assert_similar_update(weights, expected, untrained, share):
     """For runs that round differently: they may differ by this share of how far training has moved the weights."""
 
     def flat(state):
         return torch.cat([state[name].cpu().flatten() for name in expected])
 
-    moved = (flat(expected) - flat(Net().state_dict())).norm()
+    moved = (flat(expected) - flat(untrained.state_dict())).norm()
     difference = float((flat(weights) - flat(expected)).norm() / moved)
     assert difference < share, f"the weights differ by {difference:.1e} of the update"

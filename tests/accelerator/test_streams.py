@@ -1,6 +1,5 @@
 """The order of work on the device, which no comparison of results would show."""
 
-import contextlib
 import functools
 import os
 from unittest import mock
@@ -11,41 +10,9 @@ import torch.distributed as dist
 
 from lightning_shard import DistributedFusedLamb, StepStatistics, shard_optimizer
 from tests import ranks
-from tests.accelerator.support import assert_equal_weights, loss_of, reference, train
+from tests.accelerator.support import assert_equal_weights, loss_of, net_with_two_streams, reference, side_stream, train
 from tests.simulated_device.checker import checker
-from tests.training import Block, Net, adamw, sgd, small
-
-
-@functools.cache
-def side_stream():
-    return torch.Stream("cuda")
-
-
-@contextlib.contextmanager
-def aside(*inputs):
-    """As torch's manual has it. The caller must wait for the stream before it uses the results."""
-    side_stream().wait_stream(torch.accelerator.current_stream())
-    for tensor in inputs:
-        tensor.record_stream(side_stream())
-    with side_stream():
-        yield
-
-
-class TwoTowers(Block):
-    def forward(self, x):
-        hidden = self.norm(x)
-        with aside(hidden):
-            first = self.down(self.up(hidden).tanh())
-        second = self.down(self.up(hidden).sin())
-        torch.accelerator.current_stream().wait_stream(side_stream())
-        first.record_stream(torch.accelerator.current_stream())
-        return x + first + second
-
-
-def net_with_two_streams():
-    net = Net(depth=0)
-    net.blocks.extend(TwoTowers() for _ in range(3))
-    return net
+from tests.training import Net, adamw, sgd, small
 
 
 def train_on_two_streams(stage, **options):

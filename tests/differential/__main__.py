@@ -6,6 +6,7 @@ import sys
 import torch
 
 from tests.differential.check import check
+from tests.simulated_device import build
 
 
 def main():
@@ -13,12 +14,15 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=2000, help="how many to run")
     parser.add_argument("--max-failures", type=int, default=5, help="stop after so many")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda is the simulated device")
     options = parser.parse_args()
+    if options.device == "cuda" and (obstacle := build.obstacle()):
+        return obstacle
     torch.set_num_threads(1)
     failed, count = [], 0
     for count, seed in enumerate(range(options.start, options.start + options.seeds), 1):
         try:
-            check(seed)
+            check(seed, options.device)
         except AssertionError as error:
             failed.append(seed)
             print(f"FAILED: {error}\n", flush=True)

@@ -1,6 +1,7 @@
 """Compares what the ranks saw in a scenario with what the reference sees."""
 
 import copy
+from functools import partial
 
 import torch
 from torch.testing import assert_close
@@ -14,13 +15,24 @@ from tests.differential.sharded import play
 TOLERANCE = {"rtol": 2e-5, "atol": 2e-6}
 
 
-def check(seed):
-    """Raises an AssertionError that describes the scenario and its first difference."""
+def check(seed, device="cpu"):
+    """Raises an AssertionError that describes the scenario and its first difference, or the device's faults.
+
+    "cuda" is the simulated device. The reference stays on the CPU.
+    """
     scenario = draw(seed)
+    run = ranks.run if device == "cpu" else partial(ranks.run_simulated, env=nan_check(scenario))
     try:
-        compare(scenario, ranks.run(scenario.world, play, scenario, limit=60))
+        compare(scenario, run(scenario.world, play, scenario, device, limit=60))
     except AssertionError as error:
-        raise AssertionError(f"{scenario}\n\n{error}\n\nTo run it again: make fuzz START={seed} SEEDS=1") from None
+        again = f'make fuzz START={seed} SEEDS=1 ARGS="--device {device}"'
+        raise AssertionError(f"{scenario}\n\n{error}\n\nTo run it again: {again}") from None
+
+
+def nan_check(scenario):
+    """NCCL's, for half of the scenarios in which no gradient is meant to overflow."""
+    overflows = any("infinite" in action.arguments for action in scenario.actions)
+    return {"TORCH_NCCL_NAN_CHECK": "1"} if scenario.seed % 4 < 2 and not overflows else {}
 
 
 def compare(scenario, seen_by_ranks):

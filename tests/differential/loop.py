@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 def noise(like, seed=0):
     """Multiples of 1/256, which every dtype holds exactly."""
-    return torch.randint(-8, 9, like.shape, generator=torch.Generator().manual_seed(seed)) / 256
+    return torch.randint(-8, 9, like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device) / 256
 
 
 GRADIENT_READS = {
@@ -60,7 +60,7 @@ class Loop:
             return copy.deepcopy(getattr(self, action.name)(**arguments))
 
     def autocast(self):
-        return torch.autocast("cpu", self.scenario.half, enabled=self.scenario.half is not None)
+        return torch.autocast(self.model.device, self.scenario.half, enabled=self.scenario.half is not None)
 
     def losses(self, rank, batch, penalty_on=None, infinite=None, detour=None):
         """The model's loss, and what is differentiated. The extra terms use a parameter outside its module."""

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -70,11 +70,28 @@ class Layer:
     calls: int = 1
     checkpoint: str | None = None  # "reentrant" or "non-reentrant"
     tied_to: int | None = None
+    second_stream: bool = False  # on a device that has streams
+
+
+@cache
+def _second_stream():
+    return torch.Stream("cuda")
+
+
+def on_second_stream(call, x):
+    first, second = torch.accelerator.current_stream(), _second_stream()
+    second.wait_stream(first)
+    x.record_stream(second)
+    with second:
+        y = call(x)
+    first.wait_stream(second)
+    y.record_stream(first)
+    return y
 
 
 def _meet(x):
     if dist.is_initialized():
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(x.new_ones(1))
     return x
 
 
@@ -106,9 +123,11 @@ class Architecture:
 
 
 class Model(nn.Module):
-    def __init__(self, architecture, seed):
+    def __init__(self, architecture, seed, device="cpu"):
+        """It is built on the host. `device` is where its batches go."""
         super().__init__()
         torch.manual_seed(seed)
+        self.device = device
         self.architecture, width = architecture, architecture.width
         self.embedding, self.stem = nn.Embedding(TOKENS, width), nn.Linear(FEATURES, width)
         self.layers = nn.ModuleList(LAYERS[layer.kind](width) for layer in architecture.layers)
@@ -124,8 +143,11 @@ class Model(nn.Module):
         """The loss on a batch of one rank. Both its data and its way through the layers depend on the two numbers."""
         coin, generator = random.Random(f"{rank} {batch}"), torch.Generator().manual_seed(1000 * batch + rank)
         shape = (2, 2 + rank)
-        features, target = (torch.randn(*shape, size, generator=generator) for size in (FEATURES, TOKENS))
-        x = self.embedding(torch.randint(TOKENS, shape, generator=generator)).float() + self.stem(features)
+        drawn = [torch.randn(*shape, size, generator=generator) for size in (FEATURES, TOKENS)]
+        drawn.append(torch.randint(TOKENS, shape, generator=generator))
+        # A blocking copy would order the host with the device, and so hide races.
+        features, target, tokens = (tensor.to(self.device, non_blocking=True) for tensor in drawn)
+        x = self.embedding(tokens).float() + self.stem(features)
         order = list(zip(self.layers, self.architecture.layers, strict=True))
         if self.architecture.shuffled:
             coin.shuffle(order)
@@ -133,11 +155,10 @@ class Model(nn.Module):
             DETOURS[detour.kind](order, detour.layer)
         for module, layer in order:
             for _ in range(layer.calls if USES[layer.used](rank, coin) else 0):
-                y = (
-                    checkpoint(module, x, use_reentrant=layer.checkpoint == "reentrant")
-                    if layer.checkpoint
-                    else module(x)
-                )
+                call = module
+                if layer.checkpoint:
+                    call = partial(checkpoint, module, use_reentrant=layer.checkpoint == "reentrant")
+                y = on_second_stream(call, x) if layer.second_stream and x.is_cuda else call(x)
                 x = x + torch.tanh(y) / 2
         return nn.functional.mse_loss(self.head(torch.tanh(x)).float(), target)
 

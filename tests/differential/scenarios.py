@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -82,6 +82,9 @@ def draw(seed):
     script = _Script(dice, world, settings, names, frozen, left_out)
     groups = [group for group in groups if group["params"]]
     actions = script.write_late_changes(architecture) if late else script.write()
+    if dice.chance(0.2):
+        layers = tuple(replace(layer, second_stream=dice.chance(0.5)) for layer in architecture.layers)
+        architecture = replace(architecture, layers=layers)
     return Scenario(seed, world, architecture, frozen, optimizer, groups, settings, actions, late)
 
 

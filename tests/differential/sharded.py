@@ -13,9 +13,9 @@ from tests.differential.scenarios import STEPS_TO_LEARN
 
 
 class Sharded(Loop):
-    def __init__(self, scenario):
+    def __init__(self, scenario, device):
         self.rank = dist.get_rank()
-        model = Model(scenario.architecture, scenario.seed + self.rank)  # all must start from rank 0's weights
+        model = Model(scenario.architecture, scenario.seed + self.rank, device)  # all must start from rank 0's weights
         make_optimizer = OPTIMIZERS[scenario.optimizer]
         if scenario.optimizer == "LAMB":
             make_optimizer = partial(DistributedFusedLamb, **make_optimizer.keywords)
@@ -59,9 +59,9 @@ class Sharded(Loop):
         return {**seen, "weights": dict(self.masters())} if self.scenario.half else seen
 
 
-def play(scenario):
+def play(scenario, device="cpu"):
     """What this rank has seen at each action that it took."""
-    loop, seen, statistics = Sharded(scenario), {}, StepStatistics()
+    loop, seen, statistics = Sharded(scenario, device), {}, StepStatistics()
     for index, action in enumerate(scenario.actions):
         if action.arguments.get("rank", loop.rank) == loop.rank:
             try:
@@ -71,4 +71,10 @@ def play(scenario):
         if scenario.late and index == 3 * STEPS_TO_LEARN - 1:
             replayed = statistics.read(prefix="")["replayed_steps"]
             assert bool(replayed) == scenario.settings.get("replay", True), f"{replayed} steps were replayed"
-    return seen
+    return _on_host(seen)
+
+
+def _on_host(seen):
+    if isinstance(seen, dict):
+        return {key: _on_host(value) for key, value in seen.items()}
+    return seen.cpu() if isinstance(seen, torch.Tensor) else seen

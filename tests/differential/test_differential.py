@@ -19,6 +19,11 @@ def test_a_random_scenario_equals_one_process(seed):
     check(seed)
 
 
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_a_random_scenario_on_the_simulated_device(seed):
+    check(seed, "cuda")
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_replicas_count_an_edited_gradient_once_when_its_neighbour_is_assigned(stage):
     """The assignment has the bucket summed again. Random scenarios seldom bring the two together."""

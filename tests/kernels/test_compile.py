@@ -21,6 +21,8 @@ NAMES = {
     "_norms_kernel",
     "_sum_by_piece_kernel",
 }
+# A100, H100 and MI300: the backend, the architecture and the size of a warp.
+TARGETS = [("cuda", 80, 32), ("cuda", 90, 32), ("hip", "gfx942", 64)]
 TABLE_KERNELS = ["_accumulate_kernel", "_adamw_kernel", "_apply_kernel", "_moments_kernel", "_norms_kernel"]
 
 
@@ -29,7 +31,8 @@ def compile_all():
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction
 
-    target = GPUTarget("cuda", (80, 90)[torch.distributed.get_rank()], 32)
+    target = GPUTarget(*TARGETS[torch.distributed.get_rank()])
+    assembly, binary = ("ptx", "cubin") if target.backend == "cuda" else ("amdgcn", "hsaco")
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
@@ -39,7 +42,7 @@ def compile_all():
     def compile_only(self, *args, **kwargs):
         code = run(self, *args, **kwargs | {"warmup": True}).asm
         compiled.append(
-            {"name": self.fn.__name__, "ttir": code["ttir"], "ptx": code["ptx"], "size": len(code["cubin"])}
+            {"name": self.fn.__name__, "ttir": code["ttir"], assembly: code[assembly], "size": len(code[binary])}
         )
 
     with mock.patch.object(JITFunction, "run", compile_only):
@@ -52,7 +55,8 @@ def compile_all():
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     cache = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
-    return dict(zip((80, 90), ranks.run(2, compile_all, env=cache, limit=280), strict=True))
+    results = ranks.run(len(TARGETS), compile_all, env=cache, limit=280)
+    return {architecture: result for (_, architecture, _), result in zip(TARGETS, results, strict=True)}
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -70,6 +74,13 @@ def test_aligned_blocks_use_wide_loads_and_others_do_not(compiled, capability):
         if code["name"] in TABLE_KERNELS:
             # A wide load from an odd address is a fault, so the other branch must read as many bytes one by one.
             assert 4 * loads["b32"] + 2 * loads["b16"] >= wide, (code["name"], loads)
+
+
+def test_every_kernel_compiles_for_amd_with_wide_loads(compiled):
+    assert {code["name"] for code in compiled["gfx942"]} == NAMES
+    for code in compiled["gfx942"]:
+        assert code["size"] and "gfx942" in code["amdgcn"]
+        assert "_load_dwordx4" in code["amdgcn"] or code["name"] == "_sum_by_piece_kernel", code["name"]
 
 
 def test_no_kernel_uses_atomics(compiled):

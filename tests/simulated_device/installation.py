@@ -46,7 +46,7 @@ def install(devices):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that kernels are overridden
         cuda_operators.install()
-        library.install(devices)
+    library.install(devices)
     torch_cuda.install(library, devices)
     nccl.install()
     if importlib.util.find_spec("triton"):

@@ -5,6 +5,7 @@
 
 import functools
 import types
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -70,6 +71,7 @@ def _between_synchronizations(stock):
 
 def install():
     vars(dist.distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
+    dist.distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     torch._C._nccl_version = lambda: 2 << 32 | 28 << 16  # 2.28.0
     torch._C._nccl_version_suffix = bytes
     dist.ProcessGroupGloo._Options.__deepcopy__ = _copy_options

@@ -40,6 +40,11 @@ void register_operators() {
   }
 }
 
+// torch warns that its own kernels for CUDA's collectives are replaced.
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 extern "C" {
 
 void install(int devices) {
@@ -50,6 +55,8 @@ void install(int devices) {
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks();
   c10::impl::registerDeviceGuard(CUDA, &guard);
   c10::SetAllocator(CUDA, &device_allocator);
+  IgnoreWarnings ignore;
+  c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
   register_operators();
   at::addGlobalCallback(at::RecordFunctionCallback(observe_host).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
