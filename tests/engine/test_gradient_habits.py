@@ -406,3 +406,48 @@ def test_a_lone_norm_of_an_edited_main_grad_that_another_rank_has_scaled_is_refu
             weight.grad.norm()
         weight.grad.div_(3)
         run.optimizer.step()
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@on_ranks(2)
+def test_edited_gradients_can_be_read_and_edited_after_a_step(clips):
+    def script(run):
+        run.backward(0)
+        for param in run.params:
+            param.grad.add_(noise(param))
+        if clips:
+            clip_grad_norm_(run.params, 0.3)
+        run.optimizer.step()
+        seen = [param.grad.clone() for param in run.params]
+        run.params[0].grad.sub_(noise(run.params[0]))
+        run.optimizer.step()
+        run.backward(1)
+        run.optimizer.step()
+        return seen
+
+    compare(script)
+    compare(script, shard_size=1)
+
+
+def with_frozen_head():
+    model = small_net()
+    model.head.requires_grad_(False)
+    return model
+
+
+@on_ranks(2)
+def test_a_gradient_that_is_assigned_to_a_frozen_parameter_is_applied():
+    def script(run):
+        for index in range(3):
+            run.optimizer.zero_grad()
+            run.backward(index)
+            if index:
+                run.model.head.weight.grad = noise(run.model.head.weight)
+            run.optimizer.step()
+        return run.weights()["head.weight"]
+
+    compare(script, with_frozen_head)
+    reference = with_frozen_head()
+    expected = script(Ordinary(reference, sgd(reference.parameters())))
+    for stage in STAGES:
+        assert_close(script(Sharded(stage, with_frozen_head(), dtype="bf16")), expected)

@@ -1,8 +1,10 @@
 """What users do with optimizers, their state and gradient hooks ends as in one process, or they are told."""
 
+import abc
 import copy
 import io
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -192,3 +194,50 @@ def test_a_sharded_model_cannot_be_wrapped_in_ddp_but_another_can():
             with pytest.raises(ValueError, match="cannot be wrapped in DistributedDataParallel"):
                 nn.parallel.DistributedDataParallel(module)
         nn.parallel.DistributedDataParallel(small_net())
+
+
+def halve_gradients(optimizer):
+    for param in optimizer.param_groups[0]["params"]:
+        if param.grad is not None:
+            param.grad.mul_(0.5)
+
+
+class Halving(torch.optim.SGD):
+    zero_grad = halve_gradients
+
+
+def halving_instance(params):
+    optimizer = sgd(params)
+    optimizer.zero_grad = lambda: halve_gradients(optimizer)
+    return optimizer
+
+
+@on_ranks(2)
+def test_a_zero_grad_of_the_users_is_called():
+    compare(make_optimizer=lambda params: Halving(params, 0.05))
+    compare(make_optimizer=halving_instance)
+    for owner in (torch.optim.SGD, torch.optim.Optimizer):
+        with mock.patch.object(owner, "zero_grad", halve_gradients):
+            compare()
+
+
+class WithAbstractBase(abc.ABC, torch.optim.SGD):
+    """The bases are in the order that pytorch_optimizer has."""
+
+
+@on_ranks(2)
+def test_an_optimizer_may_derive_from_abc():
+    compare(make_optimizer=lambda params: WithAbstractBase(params, 0.05, momentum=0.9))
+
+
+class SharesItsWork(torch.optim.SGD):
+    def step(self, closure=None):
+        super().step()
+        for index, param in enumerate(self.param_groups[0]["params"]):
+            dist.broadcast(param.data, index % dist.get_world_size())
+
+
+@on_ranks(2)
+def test_an_optimizer_with_collectives_of_its_own_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"SharesItsWork cannot be sharded: it runs collectives.*single device"):
+        Sharded(2, make_optimizer=lambda params: SharesItsWork(params, 0.05))

@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_shard import DistributedFusedLamb, GroupShardedStrategy, full_state_dict, shard_optimizer
 from tests import ranks
+from tests.engine.side_by_side import compare, on_ranks
 from tests.optim.lamb_reference import GOLDEN, PlainLamb, assert_golden, clipped, golden_options, golden_parameters
 
 SHAPES = {"matrix": (37, 11), "vector": (301,), "scalar": (), "rare": (5, 3)}
@@ -331,3 +332,16 @@ def _with_a_parameter_listed_twice():
 
 def test_a_parameter_that_is_listed_twice_counts_once():
     ranks.run(2, _with_a_parameter_listed_twice)
+
+
+@on_ranks(2)
+def test_clipping_leaves_the_gradients_as_they_are():
+    def script(run):
+        run.backward(0)
+        run.optimizer.step()
+        seen = [param.grad.clone() for param in run.params]
+        run.backward(1)
+        run.optimizer.step()
+        return seen
+
+    compare(script, make_optimizer=lambda params: DistributedFusedLamb(params, eps=1e-3, max_grad_norm=0.01))

@@ -239,19 +239,25 @@ class Reducer:
         return mean_shard
 
     def end_step(self) -> None:
-        self.drop_user_copies()
+        """The step began with `agree`, in which all ranks together put the user's edits into the shards."""
+        self._forget_user_copies()
         self.sent_since_step = False
 
     def drop_user_copies(self) -> None:
-        """From here on, what the user holds of a gradient keeps its values, and writing to it changes nothing."""
-        self._own_factors, self._scalings = [], 0
+        """Puts the user's edits into this rank's shards, whether or not the other ranks have any."""
         for bucket in self.buckets:
-            if bucket.edits:
-                if any(edit.overrides_shard for edit in bucket.edits.values()):
-                    bucket.rebase(self.base_factor(bucket))
-                    bucket.rebased_alone = True
-                for edit in bucket.edits.values():
-                    edit.full = edit.piece = edit.main_grad = None
+            if bucket.edits and any(edit.overrides_shard for edit in bucket.edits.values()):
+                bucket.rebase(self.base_factor(bucket))
+                bucket.rebased_alone = True
+        self._forget_user_copies()
+
+    def _forget_user_copies(self) -> None:
+        """From here on, what the user holds of a gradient keeps its values, and writing to it changes nothing."""
+        self._own_factors = []
+        self._scalings = 0
+        for bucket in self.buckets:
+            for edit in bucket.edits.values():
+                edit.full = edit.piece = edit.main_grad = None
 
     def abandon(self) -> None:
         """Forgets the gradients, and waits for nothing."""

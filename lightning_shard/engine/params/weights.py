@@ -90,8 +90,9 @@ class Weights:
                     sharded.unshard()
                 else:
                     reshard(sharded)
-                if layout.key.trainable and (
-                    layout.key.dtype.itemsize < 4 or layout.key.grad_dtype != layout.key.dtype
+                if layout.key.dtype != sharded.given_dtype or (
+                    layout.key.trainable
+                    and (layout.key.dtype.itemsize < 4 or layout.key.grad_dtype != layout.key.dtype)
                 ):
                     sharded.param.grad_dtype = None  # type: ignore[attr-defined]
         for index, bucket in enumerate(self.buckets):

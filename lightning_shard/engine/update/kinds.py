@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from lightning_shard._compat import optim_private
+from lightning_shard.engine.comm.user_groups import UserGroups
 from lightning_shard.kernels.host import is_accelerator
 from lightning_shard.optim.lamb import DistributedFusedLamb
 
@@ -67,7 +69,10 @@ def try_out(optimizer: Optimizer, device: torch.device) -> Trial:
     halves = [half for half in (sample[0::2], sample[1::2]) if half]
     devices = [device] if is_accelerator(device) else []
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"), torch.enable_grad():
+        collectives_before = _collectives_so_far()
         together = Trial(optimizer, device, sample, sample)
+        if _collectives_so_far() != collectives_before:
+            raise _refusal(name, "runs collectives of its own; use its variant for a single device, if it has one")
         if together.reevaluated:
             raise _refusal(name, "evaluates the loss at other weights in the middle of a step")
         if together.error is not None:
@@ -113,6 +118,11 @@ def _refusal(name: str, reason: str) -> ValueError:
         f"{name} cannot be sharded: it {reason}. Each rank updates only its own tensors. Use an optimizer that treats "
         "each tensor alone (AdamW, SGD, Muon, Adafactor, DistributedFusedLamb and so on), or strategy='ddp'."
     )
+
+
+def _collectives_so_far() -> int:
+    """On the user's process groups. Those of one rank do no harm, and are left out."""
+    return UserGroups(dist.get_rank()).total() if dist.is_initialized() else 0
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

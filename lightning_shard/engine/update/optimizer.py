@@ -26,10 +26,15 @@ _MOVING_WEIGHTS = (
     *("train", "eval", "sync_lookahead", "update_lookahead", "_backup_and_load_cache", "_clear_and_load_backup"),
     *("backup_and_load_cache", "clear_and_load_backup", "update_swa", "swap_swa_sgd"),
 )
+_TORCHS_ZERO_GRAD = Optimizer.zero_grad  # programs may put another in its place
 
 
 class ShardedOptimizer(Optimizer):
-    """What `shard_optimizer` returns: the optimizer that it was given, with these methods ahead of its own."""
+    """What `shard_optimizer` returns: the optimizer that it was given, with these methods ahead of its own.
+
+    The methods are copied into a subclass of the optimizer's class, so they cannot use `super()`. Python changes an
+    object's class only to one of the same memory layout, and a second base breaks that for a class derived from `ABC`.
+    """
 
     _lightning_shard: OptimizerShard
 
@@ -42,8 +47,8 @@ class ShardedOptimizer(Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """It also gives the gradients' memory back, once all ranks have come here."""
         shard = self._lightning_shard
-        if shard.whole_cut or [*args, *kwargs.values()] not in ([], [True]):
-            super().zero_grad(*args, **kwargs)
+        if shard.stock.zero_grad is not _TORCHS_ZERO_GRAD or [*args, *kwargs.values()] not in ([], [True]):
+            shard.stock.zero_grad(self, *args, **kwargs)
         else:  # torch's own makes two Python calls for each guarded parameter
             for group in self.param_groups:
                 torch_private.set_grads(group["params"], repeat(None))
@@ -103,8 +108,9 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
 
 @functools.cache
 def _sharded_class(stock: type[Optimizer]) -> type[ShardedOptimizer]:
-    methods = {name: _on_masters(method) for name in _MOVING_WEIGHTS if callable(method := getattr(stock, name, None))}
-    return type(stock.__name__, (ShardedOptimizer, stock), methods)
+    ours = {name: member for name, member in vars(ShardedOptimizer).items() if not name.startswith("_")}
+    moving = {name: _on_masters(method) for name in _MOVING_WEIGHTS if callable(method := getattr(stock, name, None))}
+    return type(stock.__name__, (stock,), {"__module__": __name__, **ours, **moving})
 
 
 def _on_masters(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_shard._compat import optim_private, torch_private
 from lightning_shard.engine.grads.backward import step_in_backward_refusal
@@ -59,6 +62,8 @@ class Replanner:
         self._weights, self._reducer, self._slots = weights, reducer, slots
         self.shards: list[OptimizerShard] = []
         self._planned_for: Any = None
+        # Those that an optimizer lists, but that have no place for a gradient. The user may still assign one.
+        self._frozen: list[Tensor] = []
 
     def __call__(self, also_trainable: Collection[ShardedParam] = (), recast: bool = False) -> None:
         """Lays out anew the buckets whose parameters have other roles now. It is local if there are none.
@@ -69,8 +74,11 @@ class Replanner:
         wanted = torch_private.read_all(torch_private.REQUIRES_GRAD, weights.params)
         limits = local_limits(self.shards)
         signature = wanted, [shard.listing() for shard in self.shards], limits
-        if signature == self._planned_for and not (also_trainable or recast):
+        is_assigned = any(map(is_not, torch_private.read_all(torch_private.GRAD, self._frozen), repeat(None)))
+        if signature == self._planned_for and not (also_trainable or recast or is_assigned):
             return
+        listed = [sharded for shard in self.shards for sharded in shard.listed()]
+        also_trainable = [*also_trainable, *(sharded for sharded in listed if sharded.param.grad is not None)]
         # A parameter that is frozen again keeps its master and state: toggling optimizers does so at every step.
         found = roles_of(weights.sharded_params, self.shards, True, [*reducer.gradient_of, *also_trainable])
         roles = dict(zip(weights.sharded_params, found, strict=True))
@@ -89,6 +97,7 @@ class Replanner:
             self._lay_out_again(dict.fromkeys(changed), roles, recast)
         reducer.before_reduce = partial(clip_locally, limits, reducer) if limits else None
         self._planned_for = signature
+        self._frozen = [sharded.param for sharded in listed if sharded not in reducer.gradient_of]
 
     def _buckets_with_state(self) -> set[Bucket]:
         installed = [shard.optimizer for shard in self.shards if optimizer_shard_of(shard.optimizer)]

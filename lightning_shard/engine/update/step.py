@@ -21,7 +21,6 @@ from lightning_shard.engine.update.state_pieces import mark_pieces
 from lightning_shard.engine.update.updaters import choose_updater
 from lightning_shard.engine.update.whole_cut import on_whole_masters
 from lightning_shard.kernels.host import Flag
-from lightning_shard.optim.lamb import DistributedFusedLamb
 
 Closure = Callable[[], Any] | None
 
@@ -94,7 +93,7 @@ def _step_around_closure(shard: OptimizerShard, closure: Callable[[], Any], kwar
 
 def _prepare(shard: OptimizerShard) -> tuple[Work, Flag | None]:
     """What to update, and the flag that tells all ranks to skip. There is no flag if there is nothing to decide."""
-    context, optimizer = shard.context, shard.optimizer
+    context = shard.context
     _require_usable(shard)
     context.backward.finalize_for_step(f"a step of optimizer {shard.index}")
     work, norms = shard.work(), context.reducer.norms
@@ -106,8 +105,6 @@ def _prepare(shard: OptimizerShard) -> tuple[Work, Flag | None]:
     non_finite = context.reducer.count_non_finite(work.present)
     if overflows is not None:
         non_finite += overflows
-    if isinstance(optimizer, DistributedFusedLamb) and optimizer.max_grad_norm and optimizer.clip_after_allreduce:
-        context.reducer.clip_by_norm(work.present, optimizer.max_grad_norm)
     if context.reducer.factors_may_differ:  # else all ranks have the same count
         collectives.all_reduce(context.weights.mesh, non_finite, MeshAxes.ALL).wait()
     return work, Flag(non_finite)

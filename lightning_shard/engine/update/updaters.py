@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.mesh import MeshAxes
 from lightning_shard.engine.grads.main_grad import Gradient
+from lightning_shard.engine.grads.reducer import clip_factor
 from lightning_shard.engine.params.weights import Publish
 from lightning_shard.engine.update import offload
 from lightning_shard.engine.update.adam import FlatAdam, fused_adam_serves
@@ -80,6 +81,11 @@ def _stock_on_pieces(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, 
 def _lamb(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, publish: Publish, skip: Flag) -> None:
     optimizer, mesh, pieces = shard.optimizer, shard.context.weights.mesh, []
     assert isinstance(optimizer, DistributedFusedLamb)
+    # Buckets that share a factor share their launches. Clipping makes new factors, so that `.grad` stays as it is.
+    factors = {id(bucket.factor): bucket.factor for bucket in work.buckets}
+    if optimizer.max_grad_norm and optimizer.clip_after_allreduce:
+        clip = clip_factor(shard.context.reducer.norms.total_norm(work.present), optimizer.max_grad_norm)
+        factors = {key: factor * clip for key, factor in factors.items()}
     offload.absorb_edits(each.bucket for each in work.buckets if each.bucket.half_shard_beside_master is None)
     for grad_bucket, entries in work.buckets.items():
         bucket, halves = grad_bucket.bucket, grad_bucket.bucket.half_shard_beside_master
@@ -92,7 +98,7 @@ def _lamb(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, publish: Pu
                     optimizer.param_groups[index],
                     bucket.exact[span],
                     grad_bucket.pieces[gradient.position],
-                    grad_bucket.factor,
+                    factors[id(grad_bucket.factor)],
                     None if halves is None else halves[span],
                     bucket.key.dtype,
                     bucket.is_first_replica,
