@@ -22,8 +22,9 @@ from benchmarks.compare.worker import serve
 _CONTEXT = multiprocessing.get_context("forkserver")
 _ANSWER_SECONDS = 600
 _PROFILED_STEPS = 3
-# The first step creates the optimizer's state. In the next two, contenders still learn their buckets and schedules.
-_LIVE_STEPS = 4
+# The first step creates the optimizer's state. In the next three, contenders still learn their buckets and schedules,
+# and a sharded Trainer keeps the last gradients on the host. The bytes at the loss are those of the very last step.
+_LIVE_TURNS = (3, 2)
 
 
 class ContenderFailed(Exception):
@@ -233,5 +234,6 @@ def run_heat_on_link(
 def run_live(contender: Contender, job: Job) -> Run:
     """Live bytes, from a run of the contender alone. A third micro-batch would hold nothing new."""
     with _team(contender, replace(job, live=True, accumulate=min(job.accumulate, 2))) as team:
-        team.train(_LIVE_STEPS)
+        for steps in _LIVE_TURNS:
+            team.train(steps)
         return team.run

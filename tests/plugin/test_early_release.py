@@ -1,15 +1,10 @@
-"""Under a Trainer, gradients are freed before `training_step`, unless anything might look at them."""
+"""Under a Trainer, gradients are freed before `training_step`, unless the program uses them there."""
 
-import functools
-
-import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import LearningRateMonitor
-from lightning.pytorch.utilities import grad_norm
 from torch.testing import assert_close
 
-from lightning_shard.plugin.grad_readers import may_read_gradients
+from tests import ranks
 from tests.engine.side_by_side import on_ranks, small_net
 from tests.engine.test_idle_memory import gradient_bytes
 from tests.training import FP32, STAGES, Module, batches, loader, loss_of, strategy, trainer
@@ -37,15 +32,19 @@ class AtBatchEnd(Measured):
 
 
 class InTrainingStep(Measured):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
     def training_step(self, data, index):
-        if index == 2:
+        if index in self.steps:
             self.look()
         return super().training_step(data, index)
 
 
 class BeforeZeroGrad(Measured):
     def on_before_zero_grad(self, optimizer):
-        getattr(self, "LOOK".lower())()
+        self.look()
 
 
 class NeverClears(Measured):
@@ -75,25 +74,9 @@ class Manual(Measured):
         self.optimizers().step()
 
 
-class LooksAtBatchStart(Callback):
-    def on_train_batch_start(self, runner, module, *_):
-        looks_at(module)
-
-
-def looks_at(module):
-    if module.global_rank == 0 and module.net.head.weight.grad is not None:
-        module.seen.append(module.net.head.weight.grad.clone())
-
-
 class HookedOnRankZero(Measured):
     def on_train_start(self):
         if self.global_rank == 0:
-            self.net.register_forward_pre_hook(lambda *_: self.look())
-
-
-class HookedLate(Measured):
-    def on_train_batch_end(self, output, data, index):
-        if index == 1:
             self.net.register_forward_pre_hook(lambda *_: self.look())
 
 
@@ -107,11 +90,15 @@ def fit(module, chosen, count=3, **options):
     return module
 
 
-def check(build, held, stage=2, **options):
+def run_both(build, stage=2, **options):
     expected, module = fit(build(), "ddp", **options), fit(build(), strategy(stage), **options)
-    assert module.held == held, build
     assert_close(module.seen, expected.seen)
     assert_close(module.state_dict(), expected.state_dict(), **FP32)
+    return module
+
+
+def check(build, held, stage=2, **options):
+    assert run_both(build, stage, **options).held == held, build
 
 
 @on_ranks(2)
@@ -122,84 +109,43 @@ def test_no_gradient_is_held_in_the_first_forward_pass_of_a_step():
 
 
 @on_ranks(2)
-def test_they_stay_for_whatever_might_look():
-    for build in (InTrainingStep, BeforeZeroGrad, NeverClears, KeepsAProxy):
+def test_they_stay_for_a_program_that_clears_them_in_its_own_way_or_holds_them():
+    for build in (BeforeZeroGrad, NeverClears, KeepsAProxy):
         check(build, [False, True, True])
-    check(Measured, [False, True, True], callbacks=[LooksAtBatchStart()])
-    check(Measured, [False, True, True], callbacks=[AsksTheModule()])
-    check(HookedOnRankZero, [False, True, True])
-    check(HookedLate, [False, False, True])
 
 
-class Hidden(Measured):
+@on_ranks(2)
+def test_a_use_in_the_first_steps_keeps_them_for_good():
+    for stage in STAGES:
+        module = run_both(lambda: InTrainingStep([3, 5]), stage, count=6)
+        assert module.held[:3] == [False] * 3 and module.held[4:] == [True, True]
+    run_both(Measured, count=6, callbacks=[AsksTheModule()])
+    run_both(HookedOnRankZero, count=6)
+    run_both(AddsToThem, count=6)
+
+
+class AddsToThem(Measured):
     def training_step(self, data, index):
-        getattr(self, "LOOK".lower())()
+        loss_of(self, data).backward()
         return super().training_step(data, index)
 
 
-@on_ranks(1, fresh=True)
-def test_a_reader_that_cannot_be_seen_is_told_what_to_do():
-    with pytest.raises(RuntimeError, match="keep them by defining on_before_zero_grad"):
-        fit(Hidden(), strategy(2))
+class UsesAutogradGrad(Measured):
+    def training_step(self, data, index):
+        x = data[0].requires_grad_()
+        (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+        return slope.square().mean() + loss_of(self.net, data)
 
 
-class Helper:
-    def report(self, module):
-        return [grad_norm(module, 2) for _ in range(1)]
-
-    def __call__(self, module):
-        return self.report(module)
+@on_ranks(2)
+def test_a_gradient_penalty_does_not_keep_them():
+    assert fit(UsesAutogradGrad(), strategy(2), count=6).held == [False] * 6
 
 
-class Hooks:
-    def __init__(self):
-        self.helper, self.table = Helper(), {"norms": Helper()}
-
-    def through_an_attribute(self):
-        self.helper.report(self)
-
-    def through_a_callable(self):
-        self.helper(self)
-
-    def through_a_table(self):
-        return [probe(self) for probe in self.table.values()]
-
-    def through_a_property(self):
-        return self.norms
-
-    @property
-    def norms(self):
-        return self.helper(self)
-
-    @torch.no_grad()
-    def decorated(self):
-        self.through_an_attribute()
-
-    def through_a_module(self, params):
-        torch.nn.utils.clip_grad_norm_(params, 1.0)
-
-    def by_name(self, param):
-        return getattr(param, "grad", None)
-
-    def harmless(self, x):
-        with torch.no_grad():
-            return self.harmless(x.requires_grad_()) + self.dangerous
-
-    @property
-    def dangerous(self):
-        raise AssertionError("a property was run")
+def read_late():
+    fit(InTrainingStep([4]), strategy(2), count=5)
 
 
-def test_readers_are_found_through_the_code_that_a_hook_names():
-    hooks = Hooks()
-    for name in ("decorated", "by_name", *(name for name in vars(Hooks) if name.startswith("through_"))):
-        assert may_read_gradients([functools.partial(getattr(hooks, name))]), name
-    assert not may_read_gradients([hooks.harmless, None, LearningRateMonitor().on_train_batch_start])
-
-
-def test_a_transformers_model_raises_no_false_alarm():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    modules = list(LlamaForCausalLM(config).modules())
-    assert not may_read_gradients([module.forward for module in modules], modules)
+def test_a_first_use_in_a_later_step_tells_all_ranks_what_to_do():
+    for message in ranks.errors(2, read_late):
+        assert "keep them by defining on_before_zero_grad" in message

@@ -130,6 +130,7 @@ class GradBucket:
         self.transfer: Transfer | None = None
         self.edits: dict[Gradient, UserEdit] = {}
         self.has_new_terms = False  # since its norms were last measured
+        self.was_brought_back = False  # its shard has been used after `release(keep_on_host=True)`
         self.rebased_alone = False  # since the ranks last agreed
 
         # See Note [Masks].
@@ -151,6 +152,7 @@ class GradBucket:
         self._padding: list[Tensor] = []  # the rest of it, if that must be zeroed before it is sent
         self._memory: Workspace | None = None  # of the shard, unless that is on the host
         self._host_shard: HostShard | None = None
+        self._kept_on_host: Tensor | None = None  # the values of a released shard
         self._shard_and_pieces: tuple[Tensor, list[Tensor]]
 
     def clear(self, mask: int) -> None:
@@ -164,14 +166,21 @@ class GradBucket:
         self.has_graph &= keep
         if self.edits:
             self.edits = {gradient: edit for gradient, edit in self.edits.items() if gradient.bit & keep}
-        if self.holds_device_memory and not (self.present or self.used or self.staged or self.summed):
-            self.release()
+        if not (self.present or self.used or self.staged or self.summed):
+            self._kept_on_host = None
+            if self.holds_device_memory:
+                self.release()
 
-    def release(self) -> None:
-        """Gives the shard's memory back. Sums that have not been cleared can no longer be read, or added to."""
+    def release(self, keep_on_host: bool = False) -> None:
+        """Gives the shard's memory back. Sums that have not been cleared can no longer be read, or added to.
+
+        With `keep_on_host` they can: their next use brings them back.
+        """
         assert self._memory is not None
         if self.transfer is not None:
             self.transfer.wait()
+        if keep_on_host:
+            self._kept_on_host = self.shard.to("cpu", copy=True)
         if self._workspace is None:
             self.staging = None
         del self.shard, self.pieces
@@ -183,7 +192,8 @@ class GradBucket:
     def await_host_shard(self) -> None:
         """With offload the host waits here for its copy. Any other shard that is missing has been released."""
         if self._host_shard is None:
-            raise self._released_too_early()
+            self._bring_back()
+            return
         if self.transfer is not None:
             self.transfer.wait()
         self._host_shard.synchronize()
@@ -193,7 +203,7 @@ class GradBucket:
         if self.transfer is not None:
             self.transfer.wait()
         if self.summed and not self.holds_device_memory and self._host_shard is None:
-            raise self._released_too_early()
+            self._bring_back()
         if not self._views:
             self._allocate(base)
         elif self._workspace is not None:
@@ -399,9 +409,23 @@ class GradBucket:
         if self._host_shard is not None:
             self._host_shard.to_host(sums)  # type: ignore[arg-type]
 
+    def _bring_back(self) -> None:
+        if self._kept_on_host is None:
+            raise self._released_too_early()
+        if self._memory is None:
+            with torch.inference_mode(False):
+                self._allocate(self.factor)
+        else:
+            self._memory.acquire()
+            self.shard, self.pieces = self._shard_and_pieces
+            self.holds_device_memory = True
+        self.shard.copy_(self._kept_on_host)
+        self._kept_on_host = None
+        self.was_brought_back = True
+
     def _released_too_early(self) -> RuntimeError:
         return RuntimeError(
             f"The last step's gradient of {self.gradients[0].sharded.name} is used in training_step, or just before. "
-            "Its memory has been freed, since the Trainer clears it after that forward pass. Use gradients in "
+            "Its memory has been freed, since nothing used it there in the first steps of this fit. Use gradients in "
             "on_before_optimizer_step or on_train_batch_end, or keep them by defining on_before_zero_grad, even empty."
         )

@@ -41,16 +41,17 @@ class GradRelease:
             finally:
                 self._offered = set()
 
-    def before_zero_grad(self, buckets: Iterable[GradBucket]) -> None:
+    def before_zero_grad(self, buckets: Iterable[GradBucket], keep_on_host: bool = False) -> None:
         """For gradients that are going to be cleared. Each `.grad` stays, and so does its norm, but not its values.
 
+        With `keep_on_host` the values stay too, but off the device.
         It is local. The ranks must have met since any of them last read a gradient.
         """
         if self._is_between_steps():
             held = self._slots.buckets_held_outside_slots()
             for bucket in buckets:
                 if bucket.holds_device_memory and bucket not in held:
-                    bucket.release()
+                    bucket.release(keep_on_host)
 
     def _is_between_steps(self) -> bool:
         is_settled = self._reducer.phase is GradPhase.FINAL and self._weights.state is WeightsState.INTACT
