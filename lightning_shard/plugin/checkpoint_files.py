@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -63,8 +63,8 @@ class CheckpointFiles(StrategyBase):
         self._require_default_io()
         super().setup_environment()
 
-    def _state_of_module(self, module: nn.Module) -> dict[str, Any]:
-        state = module_state.collect(module, self._form)
+    def _state_of_module(self, module: nn.Module, replacements: dict[int, Tensor] | None = None) -> dict[str, Any]:
+        state = module_state.collect(module, self._form, replacements=replacements)
         if self._form == "sharded":  # Weights that are whole again, as after a fit, must still be read in parts.
             for name, _ in module.named_parameters(remove_duplicate=False):
                 if is_plain(state.get(name)):

@@ -32,6 +32,7 @@ from lightning_shard.plugin import host_copies, lightning_private, report
 from lightning_shard.plugin.averaging import shard_averages, start_averages
 from lightning_shard.plugin.checkpoint_io import StreamingCheckpointIO
 from lightning_shard.plugin.checkpointing import TrainerCheckpointing
+from lightning_shard.plugin.kept_masters import KeptMasters, rounded_by_unwrapping
 from lightning_shard.plugin.namespaces import counterpart, is_a
 from lightning_shard.plugin.on_masters import run_averages_on_masters
 from lightning_shard.plugin.precision import GroupShardedPrecision
@@ -50,9 +51,11 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     _hooks: RunHooks | None = None
     _buffers_due = False
     _left_on_host: frozenset[str] = frozenset()  # by `configure_optimizers`
+    _kept_masters: KeptMasters | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "engine": None, "_hooks": None, "_undo": contextlib.ExitStack()}
+        state["_kept_masters"] = None
         state["_lightning_optimizers"] = []  # as Lightning's own does: `__setstate__` makes them again
         if any(map(optimizer_shard_of, self.optimizers)):  # a data loader's worker may be handed the Trainer
             state.update(_optimizers=[], lr_scheduler_configs=[])
@@ -157,6 +160,12 @@ class TrainerStrategyMixin(TrainerCheckpointing):
             return super().reduce(tensor, group, reduce_op)
 
     @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._kept_masters is None:
+            return super().lightning_module_state_dict()
+        return self._state_of_module(self._module, self._kept_masters.replacements(self._module, self.global_rank))
+
+    @override
     def on_exception(self, exception: BaseException) -> None:
         if self._hooks is not None:
             self._hooks.fail(exception)
@@ -205,9 +214,12 @@ class TrainerStrategyMixin(TrainerCheckpointing):
         engine.mesh.control.rendezvous("the end of the run")
         copies = self.num_processes * (1 + len(engine.weights.followers))  # an average becomes whole with the model
         needed = copies * sum(sharded.numel * sharded.given_dtype.itemsize for sharded in engine.weights.sharded_params)
+        needed += sum(each.numel * each.bucket.key.saved_dtype.itemsize for each in rounded_by_unwrapping(engine))
         no_room = any(engine.mesh.control.all_gather_object(needed > report.available_host_bytes()))
         # A launcher that hands the weights to a parent process needs them whole.
         if self._start_method != "popen" or not (no_room or engine.built_on_meta):
+            self._kept_masters = self._kept_masters or KeptMasters()
+            self._kept_masters.take_from(engine)
             engine.unwrap(torch.device("cpu"))
             return
         engine.free_workspace()
