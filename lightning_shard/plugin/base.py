@@ -35,6 +35,7 @@ from lightning_shard.engine.plan.settings import (
     require_choice,
     require_count,
 )
+from lightning_shard.plugin.ddp_arguments import check_ddp_arguments
 from lightning_shard.plugin.precision import PrecisionMixin, translate, with_import_paths
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class StrategyBase(_DDPStrategy):
         precision_plugin: Precision | None = None,
         state_dtype: StateDtype = Settings.state_dtype,
         replay: bool = Settings.replay,
+        **ddp_arguments: object,
     ) -> None:
         """Data-parallel training, as with DDP, in which each rank keeps only a part of the training state.
 
@@ -106,9 +108,12 @@ class StrategyBase(_DDPStrategy):
             state_dtype: "int8" keeps the moments of `torch.optim.Adam` or `AdamW` in 8 bits each.
             replay: Once steps are alike, start transfers in the order of the last ones. Without it the ranks agree on
                 each transfer first. The results are the same.
+            ddp_arguments: `find_unused_parameters`, `static_graph` and `gradient_as_bucket_view` are accepted, since
+                the result is DDP's with either value. DDP's other arguments are refused, with what to pass instead.
 
         Modules are named by their class, its name or dotted path, or a pattern of names such as "*.layers.*.mlp".
         """
+        check_ddp_arguments(type(self).__name__, ddp_arguments)
         require_choice("dtype", dtype, [*DTYPES, None])
         require_count("shard_size", shard_size, 1, ["node", None])
         require_count("tensor_parallel_size", tensor_parallel_size, 1)

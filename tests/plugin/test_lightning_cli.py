@@ -125,7 +125,7 @@ def assert_every_argument_arrived(built):
 
 def test_yaml_sets_every_argument(cli):
     for cls, given in [
-        (GroupShardedStrategy, {*STRATEGY, *STRATEGY_PLUGINS, "precision_plugin", "accelerator"}),
+        (GroupShardedStrategy, {*STRATEGY, *STRATEGY_PLUGINS, "precision_plugin", "accelerator", "ddp_arguments"}),
         (GroupShardedPrecision, {*PRECISION}),
         (DistributedFusedLamb, {*LAMB, "params"}),
     ]:
