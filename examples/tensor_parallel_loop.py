@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from text_files import InputError, read_documents, run_script, token_blocks
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_shard import full_state_dict, shard_optimizer
@@ -43,11 +43,22 @@ def split_layers(model, mesh):
     if not hasattr(model.base_model, "layers") or not hasattr(model.base_model.layers[0].mlp, "gate_proj"):
         raise InputError(f"split_layers knows Llama-style models. Edit its plan for {type(model).__name__}.")
     plan = {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
-    if model.config.num_key_value_heads % mesh.size() == 0:
-        plan |= {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
-        plan["self_attn.o_proj"] = RowwiseParallel()
+    heads_divide = model.config.num_key_value_heads % mesh.size() == 0
     for layer in model.base_model.layers:
         parallelize_module(layer, mesh, plan)
+        if heads_divide and (of_attention := attention_plan(layer.self_attn)):
+            parallelize_module(layer.self_attn, mesh, of_attention)
+
+
+def attention_plan(attention):
+    """None if it has a parameter that this plan does not know, since such a one might see only its rank's heads."""
+    plan = {f"{name}_proj": ColwiseParallel() for name in "qkv"} | {"o_proj": RowwiseParallel()}
+    for name in ("q_norm", "k_norm"):
+        weight = getattr(getattr(attention, name, None), "weight", None)
+        if weight is not None and weight.shape == (attention.head_dim,):
+            # All heads share this norm, as in Qwen3, so its gradient must be summed over the ranks' heads.
+            plan[name] = SequenceParallel(sequence_dim=2, use_local_output=True)
+    return plan if {name.split(".")[0] for name, _ in attention.named_parameters()} == set(plan) else None
 
 
 def main():
