@@ -187,3 +187,45 @@ def check_parent(start_method, stages):
 @pytest.mark.parametrize(("start_method", "stages"), [("fork", STAGES), ("spawn", [3])])
 def test_the_parent_of_forked_or_spawned_ranks_gets_the_masters(start_method, stages):
     ranks.run(1, check_parent, start_method, stages, backend=None, env={"OMP_NUM_THREADS": "1"}, limit=240)
+
+
+def run_out_of_memory(*_, **__):
+    raise torch.OutOfMemoryError("out of memory")
+
+
+def check_failed_models_are_freed():
+    def stop(module):
+        if module.global_rank == 1 and module.global_step == 2:
+            run_out_of_memory()
+
+    for stage in (2, 3):
+        module = Whole()
+        weight = weakref.ref(module.net.head.weight)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            fit(strategy(stage, dtype="bf16"), module, callbacks=[on(on_train_batch_end=stop)])
+        del module
+        while gc.collect():
+            pass
+        assert weight() is None
+
+
+def test_the_rank_that_only_heard_of_a_failure_frees_its_model_too():
+    ranks.run(2, check_failed_models_are_freed, fresh=True)
+
+
+def check_fit_after_a_failed_update():
+    def stop(module):
+        if module.global_rank == 0 and module.global_step == 2:
+            mock.patch.object(collectives, "all_gather", run_out_of_memory).start()
+
+    expected = weights(fit("ddp"))
+    gc.disable()
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fit(strategy(2), count=4, callbacks=[on(on_after_backward=stop)])
+    mock.patch.stopall()
+    runner = fit(strategy(2), callbacks=[on(on_train_start=lambda module: gc.collect())])
+    assert_close(weights(runner), expected, **AS_DDP)
+
+
+def test_collecting_a_failed_model_does_not_stop_the_next_fit():
+    ranks.run(2, check_fit_after_a_failed_update, fresh=True)

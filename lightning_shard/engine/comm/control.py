@@ -198,6 +198,7 @@ class Control:
         if network.cause is None and not (network.mid_collective or network.is_on_gloo):
             with contextlib.suppress(Exception):
                 self._replay(0, "a failure")
+        self._serving = []  # no request is served after a failure, and the models may be deleted
 
     def start_afresh(self, reason: str) -> None:
         """Drops all plans. Either all ranks are known to be together, or none can go on without the others."""

@@ -179,6 +179,8 @@ class Network:
         except RankFailure:
             raise
         except RuntimeError as error:
+            if ticket is not None and ticket[0] not in self.communicators:  # its successor is sound, and must go on
+                raise RankFailure(f"An earlier failure has cut off this transfer: {error}") from error
             raise self.explain(error) from error
         finally:
             self.awaited, self.waits = None, self.waits + 1
