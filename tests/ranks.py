@@ -204,7 +204,7 @@ def _answers(workers, limit, log, patient):
     deadline = start + limit
     while waiting:
         ready = wait(list(waiting), max(0, deadline - time.monotonic()))
-        traces = "\n".join(result.trace for result in results.values() if isinstance(result, Failure))
+        traces = "".join(f"{each.trace or each.message}\n" for each in results.values() if isinstance(each, Failure))
         late = sorted(waiting.values())
         assert ready, f"ranks {late} had not ended after {deadline - start:.0f} s\n{traces}{_stacks(workers, log)}"
         for pipe in ready:

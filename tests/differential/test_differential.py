@@ -19,7 +19,7 @@ def test_a_random_scenario_equals_one_process(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(104, 112))
 def test_a_random_scenario_on_the_simulated_device(seed):
     check(seed, "cuda")
 

@@ -7,6 +7,7 @@ accesses race if they overlap, one of them writes, and the later one's clock doe
 
 import bisect
 import collections
+import functools
 import os
 import sys
 import warnings
@@ -30,11 +31,11 @@ class Use(NamedTuple):
 
     tick: int
     name: str
-    place: list
+    place: str
     is_freed: bool = False
 
     def __str__(self):
-        return f"{self.name} [{_format(self.place)}]" + (", on memory that was since freed" if self.is_freed else "")
+        return f"{self.name} [{self.place}]" + (", on memory that was since freed" if self.is_freed else "")
 
 
 class Block:
@@ -48,23 +49,20 @@ class Block:
         self.recorded_streams = set()
 
 
+@functools.cache
+def _shown_name(path):
+    return None if "/torch/" in path or path.startswith(_OWN_FOLDER) else Path(path).name
+
+
 def _place():
-    """The innermost three frames outside torch and the simulation. Few are ever shown, so they are formatted later."""
-    frame = sys._getframe(1)
-    place = []
-    while frame is not None and len(place) < 3:
-        path = frame.f_code.co_filename
-        if "/torch/" not in path and not path.startswith(_OWN_FOLDER):
-            place.append((frame.f_code, frame.f_lasti))
+    """The innermost three lines outside torch and the simulation."""
+    frame = sys._getframe(2)
+    lines = []
+    while frame is not None and len(lines) < 3:
+        if name := _shown_name(frame.f_code.co_filename):
+            lines.append(f"{name}:{frame.f_lineno}")
         frame = frame.f_back
-    return place
-
-
-def _format(place):
-    def line(code, offset):
-        return next(number for start, end, number in code.co_lines() if start <= offset < end)
-
-    return " < ".join(f"{Path(code.co_filename).name}:{line(code, offset)}" for code, offset in place) or "autograd"
+    return " < ".join(lines) or "autograd"
 
 
 def _merge(clock, other):
@@ -214,7 +212,7 @@ class Checker:
         return all(tick <= self._host_clock.get(stream, 0) for stream, tick in clock.items())
 
     def _block_host(self, cause, clocks):
-        self.host_waits[f"{cause} [{_format(_place())}]"] += 1
+        self.host_waits[f"{cause} [{_place()}]"] += 1
         for clock in clocks:
             _merge(self._host_clock, clock)
 
@@ -224,8 +222,9 @@ class Checker:
         use = Use(clock[stream], name, _place())
         for access in accesses:
             if (block := self.block_at(access.start)) is not None:
-                self._find_races(block, access, use, clock, stream)
                 block.uses[stream][access] = use
+                if len(block.uses) > 1:
+                    self._find_races(block, access, use, clock, stream)
 
     def _find_races(self, block, access, use, clock, own_stream=None):
         for stream, uses in block.uses.items():

@@ -4,6 +4,7 @@
 """
 
 import functools
+import os
 import types
 from datetime import timedelta
 
@@ -20,7 +21,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 
     def __init__(self, store, rank, size, options):
         super().__init__(store, rank, size, timeout=options._timeout)
-        self.options.global_ranks_in_group = options.global_ranks_in_group
+        # The default group lists none. gloo's split then reads out of bounds, unless it is the process's first group.
+        self.options.global_ranks_in_group = options.global_ranks_in_group or list(range(size))
         self.options.group_name = options.group_name
         _communicators.append(self)
 
@@ -70,6 +72,8 @@ def _between_synchronizations(stock):
 
 
 def install():
+    # gloo's threads, which inherit this, would otherwise preempt a sender and then spin on its lock.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     vars(dist.distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
     dist.distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     torch._C._nccl_version = lambda: 2 << 32 | 28 << 16  # 2.28.0
