@@ -115,6 +115,7 @@ def test_a_wait_on_cuda_is_counted_once_the_device_has_passed_it():
     events = [mock.Mock(spec=["query", "elapsed_time"]) for _ in range(2)]  # so that `synchronize` would raise
     events[0].elapsed_time.return_value, events[1].query.return_value, own = 250.0, False, Meter()
     with (
+        mock.patch.object(profiling, "is_accelerator", return_value=True),
         mock.patch.object(profiling, "_event_on", side_effect=events),
         own.timing("transfers", "", torch.device("cuda")),
     ):
