@@ -2,39 +2,62 @@
 
     make gpu-check
     python benchmarks/gpu_check.py
+    torchrun --nnodes 2 --nproc-per-node 8 --node-rank 0 --master-addr FIRST_NODE benchmarks/gpu_check.py
 
-Needs torch, Triton, lightning and pytest, and neither the network nor an installed lightning_shard. Exits with 1 if a
+Needs Triton, pytest and the dependencies of lightning_shard, but not its installation or a network. Exits with 1 if a
 check fails. A speed target that is missed is reported, and is no failure.
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = "kernels parity compile failures planner models checkpoints tensor-parallel kernel-times ratios offload gpt"
 
 
 def main(arguments: list[str] | None = None) -> int:
+    # These wait until the checkout is on the path.
+    import torch
+
+    from benchmarks.gpu_checks import launched, llama, run
+    from benchmarks.gpu_checks.parts import all_parts
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, help="how many GPUs to use (default: all)")
+    parser.add_argument("--ranks", type=_positive, help="how many GPUs to use (default: all)")
     parser.add_argument("--cpu", action="store_true", help="try this script on CPU ranks, at tiny sizes")
     parser.add_argument("--out", type=Path, default=ROOT / "reports", help="the folder for the report")
-    parser.add_argument("--parts", nargs="+", choices=PARTS.split(), help="run only these parts (default: all)")
+    parser.add_argument("--parts", nargs="+", choices=all_parts("cpu", 2), help="run only these parts (default: all)")
+    parser.add_argument("--llama", choices=llama.SIZES, help="the Llama's size (default: the largest that DDP fits)")
+    parser.add_argument("--micro-batches", type=_positive, default=1, help="of the Llama, in each step (default: 1)")
     options = parser.parse_args(arguments)
-
-    import torch
 
     gpus = torch.cuda.device_count()
     if not options.cpu and not gpus:
         sys.exit(f"gpu-check needs a CUDA GPU, and torch {torch.__version__} finds none. Nothing was checked.")
-    ranks = options.ranks if options.ranks is not None else 2 if options.cpu else gpus
-    if ranks < 1 or (not options.cpu and ranks > gpus):
+    device_type = "cpu" if options.cpu else "cuda"
+    ranks = options.ranks or (2 if options.cpu else gpus)
+    if not options.cpu and ranks > gpus:
         parser.error(f"--ranks must be from 1 to the number of GPUs, which is {gpus}")
+    parts = all_parts(device_type, ranks, options.llama, options.micro_batches)
 
-    from benchmarks.gpu_checks.run import check_all
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if under_torchrun:
+        parts = {name: part for name, part in parts.items() if part.under_torchrun}
+        if options.ranks or not set(options.parts or ()) <= set(parts):
+            parser.error(f"under torchrun, leave out --ranks, and choose --parts from: {', '.join(parts)}")
+    parts = {name: part for name, part in parts.items() if name in (options.parts or parts)}
+    if under_torchrun:
+        passed = launched.check_all(parts, device_type, options.out)
+    else:
+        passed = run.check_all(parts, device_type, ranks, options.out)
+    return 0 if passed else 1
 
-    return 0 if check_all("cpu" if options.cpu else "cuda", ranks, options.out, options.parts) else 1
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
 
 
 if __name__ == "__main__":

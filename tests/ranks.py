@@ -81,14 +81,6 @@ def become_a_launcher():
     mock.patch.object(torch.cuda, "_is_in_bad_fork", lambda: False).start()
 
 
-def _take_gpu(rank, world):
-    if world > torch.cuda.device_count():
-        # NCCL refuses two ranks on one GPU unless they seem to be on different hosts. They then talk over loopback.
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        os.environ.update(NODE_RANK=str(rank), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-
-
 def _call(rank, world, environment, folder, backend, call):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.chdir(folder)
@@ -96,7 +88,7 @@ def _call(rank, world, environment, folder, backend, call):
     try:
         function, args, kwargs = pickle.loads(call)
         if backend == "nccl":
-            _take_gpu(rank, world)
+            torch.cuda.set_device(rank)
         if backend == nccl_like.NAME:
             nccl_like.install()
         if backend:

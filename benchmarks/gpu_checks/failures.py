@@ -1,12 +1,12 @@
 """Injects a fault into rank 1 of a Trainer's run, and sees that rank 0 ends soon, and says why.
 
 Each fault gets ranks of its own, since it may cost them their default group. They keep the default timeout of half an
-hour, so a rank that ends in time was woken. On the CPU the backend is the tests' stand-in for NCCL.
+hour, so a rank that ends in time was woken. Without a GPU the ranks train on the CPU, over the tests' stand-in for
+NCCL, since the simulated device's collectives can neither hang nor be aborted.
 """
 
 from __future__ import annotations
 
-import copy
 import os
 import time
 from collections.abc import Callable
@@ -16,9 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from torch.utils.data import DataLoader
 
-from benchmarks.gpu_checks import training
+from benchmarks.gpu_checks import devices, isolation, training
 from benchmarks.gpu_checks.training import STEPS, Module
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.engine.comm import collectives, watchdog
@@ -31,7 +30,9 @@ NOTE = (
     f"cause, and have an idle device, within {SECONDS_TO_END} s. Where `save_on_exception` can save, its weights are "
     "compared with training in one process."
 )
-_CAUSE, _DTYPE, _SECONDS_A_FAULT = "the injected fault", "bf16", 120
+_CAUSE = "the injected fault"
+_DTYPE = "bf16"
+_SECONDS_A_FAULT = 150
 
 
 def _raise(module: Module) -> None:
@@ -67,32 +68,31 @@ FAULTS = {
 }
 
 
-def inject_all(device_type: str, limit: float) -> list[dict]:
-    deadline = time.monotonic() + limit
-    return [{"name": name, **_inject(name, device_type, deadline - time.monotonic())} for name in FAULTS]
-
-
-def _inject(name: str, device_type: str, limit: float) -> dict:
-    if limit <= 0:
-        return {"error": "The time ran out before this check."}
-    backend = "nccl" if device_type == "cuda" else nccl_like.NAME
+def inject(name: str, device_type: str, limit: float) -> list[dict]:
+    on_gpu = devices.is_real_gpu(device_type)
+    backend = None if on_gpu else nccl_like.NAME
     try:
-        row, _ = ranks.outcomes(2, _fit, name, device_type, backend=backend, limit=min(limit, _SECONDS_A_FAULT))
+        row, _ = ranks.outcomes(2, _fit, name, on_gpu, backend=backend, limit=min(limit, _SECONDS_A_FAULT))
     except AssertionError as hang:
-        return {"error": str(hang)}
-    return {"error": row.trace or row.message} if isinstance(row, ranks.Failure) else row
+        row = {"error": str(hang)}
+    if isinstance(row, ranks.Failure):
+        row = {"error": row.trace or row.message}
+    return [{"name": name, **row}]
 
 
-def _fit(name: str, device_type: str) -> dict:
-    fault, rank, on_gpu = FAULTS[name], dist.get_rank(), device_type == "cuda"
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+def _fit(name: str, on_gpu: bool) -> dict:
+    """On a GPU, Lightning makes the default group."""
+    fault = FAULTS[name]
+    rank = int(os.environ["RANK"])
+    device = isolation.prepare_rank("cuda" if on_gpu else "cpu")
     if not on_gpu:
         watchdog.TICK_SECONDS = 0.05  # nothing is learnt there from waiting
     model = training.workload(device).build()
-    expected, start = training.in_one_process(copy.deepcopy(model), device, _DTYPE, 2), training.weights_of(model)
-    module, injected = Module(model), []
+    expected, start = training.reference(model, device, _DTYPE)
+    module = Module(model)
+    injected = []
 
-    def inject(*_: object) -> None:
+    def meet_fault(*_: object) -> None:
         if module.global_step == STEPS:
             injected.append(time.monotonic())
             (fault.on_rank_1 if rank else fault.on_rank_0)(module)
@@ -100,13 +100,13 @@ def _fit(name: str, device_type: str) -> dict:
     # The ranks share a scratch working directory.
     callbacks = [ModelCheckpoint(Path.cwd(), "kept", every_n_epochs=0, save_on_exception=fault.saves)]
     if fault.in_forward:
-        model.blocks[0].register_forward_pre_hook(inject)
+        model.blocks[0].register_forward_pre_hook(meet_fault)
     else:
-        callbacks.append(LambdaCallback(on_train_batch_end=inject))
+        callbacks.append(LambdaCallback(on_train_batch_end=meet_fault))
     options = training.small_buckets(model, 3)
     trainer = training.trainer(device, _DTYPE, options, callbacks=callbacks, enable_checkpointing=True)
     try:
-        trainer.fit(module, DataLoader(training.batches(device, rank, STEPS + 1), batch_size=None))
+        trainer.fit(module, training.loader(training.batches(device, rank, STEPS + 1)))
     except Exception as error:
         if not injected or fault.named not in str(error):
             raise

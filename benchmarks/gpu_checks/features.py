@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import tempfile
 from collections.abc import Iterator
 from functools import cache, partial
@@ -17,11 +16,11 @@ from torch import Tensor, nn
 from torch._dynamo import lookup_backend
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.utils.data import DataLoader
 
 from benchmarks.gpu_checks import training
-from benchmarks.gpu_checks.report import Check
-from benchmarks.gpu_checks.training import STEPS, Module, batches, compare, in_one_process, weights_of, workload
+from benchmarks.gpu_checks.devices import compile_backend, is_real_gpu
+from benchmarks.gpu_checks.report import Check, left_out
+from benchmarks.gpu_checks.training import STEPS, Module, batches, compare, loader, reference, workload
 from benchmarks.workload import GPT, Workload
 from lightning_shard import full_state_dict, record_init
 
@@ -43,16 +42,21 @@ def models(device: torch.device) -> Iterator[Check]:
     for stage in (2, 3):
         yield f"Meta initialisation, stage {stage}, bf16", partial(meta_initialisation, device, "bf16", stage)
     for stage, dtype in [(2, "bf16"), (3, "fp32")]:
-        mode = "" if device.type == "cuda" else " in eval mode"
+        mode = "" if is_real_gpu(device) else " in eval mode"
         yield f"SyncBatchNorm{mode}, stage {stage}, {dtype}", partial(sync_batch_norm, device, dtype, stage)
     # cuDNN's RNNs take no bf16, and `flatten_parameters` does nothing for it.
     for dtype in ("fp32", "fp16"):
         for frozen in (False, True):
             for stage in (2, 3):
                 name = f"{'Frozen' if frozen else 'Trained'} LSTM and GRU, stage {stage}, {dtype}"
-                yield name, partial(recurrent, device, dtype, stage, frozen)
+                if device.type == "cuda" and not torch.backends.cudnn.is_available():
+                    yield name, left_out("torch has no cuDNN here")
+                else:
+                    yield name, partial(recurrent, device, dtype, stage, frozen)
     for stage in (2, 3):
-        yield f"A tower on a second stream, stage {stage}, bf16", partial(second_stream, device, "bf16", stage)
+        for late in ("tower", "rank"):
+            name = f"A tower on a second stream, with a late {late}, stage {stage}, bf16"
+            yield name, partial(second_stream, device, "bf16", stage, late)
 
 
 def tensor_parallelism(device: torch.device) -> Iterator[Check]:
@@ -62,38 +66,28 @@ def tensor_parallelism(device: torch.device) -> Iterator[Check]:
 
 
 def compilation(device: torch.device) -> Iterator[Check]:
-    # On a CPU, Inductor needs a C++ compiler and minutes, and would say nothing about its CUDA code.
-    backend = "inductor" if device.type == "cuda" else "eager"
+    backend = compile_backend(device)
     for stage in (2, 3):
         yield f"Backend {backend}, stage {stage}, bf16", partial(compiled, device, "bf16", stage, backend)
-
-
-def _reference(model: nn.Module, device: torch.device, dtype: str, ranks: int | None = None) -> tuple[dict, dict]:
-    """The weights that a copy of `model` has after training, and those it starts from."""
-    return in_one_process(copy.deepcopy(model), device, dtype, ranks or dist.get_world_size()), weights_of(model)
-
-
-def _loader(data: list[Tensor]) -> DataLoader:
-    return DataLoader(data, batch_size=None)
 
 
 def resume(device: torch.device, dtype: str, saved_at: int, resumed_at: int, options: dict[str, Any]) -> dict:
     """Half of the steps, a checkpoint, and the other half in a model that was built with other weights."""
     model, data = workload(device).build(), batches(device, dist.get_rank())
-    expected, start = _reference(model, device, dtype)
+    expected, start = reference(model, device, dtype)
     # The ranks share a scratch working directory.
     folder = [tempfile.mkdtemp(dir=Path.cwd())]
     dist.broadcast_object_list(folder)
     saving = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder[0], filename="half")]}
     first = training.trainer(device, dtype, training.small_buckets(model, saved_at, **options), **saving)
-    first.fit(Module(model), _loader(data[: STEPS // 2]))
+    first.fit(Module(model), loader(data[: STEPS // 2]))
     path = Path(folder[0]) / "half.ckpt"
     if path.is_dir() != (options.get("checkpoint_format") == "sharded"):
         return {"error": "The checkpoint is not in the format that was asked for."}
 
     model = workload(device).build(seed=1)
     second = training.trainer(device, dtype, training.small_buckets(model, resumed_at), max_epochs=2)
-    second.fit(Module(model), _loader(data[STEPS // 2 :]), ckpt_path=path)
+    second.fit(Module(model), loader(data[STEPS // 2 :]), ckpt_path=path)
     return compare(full_state_dict(model), expected, start, dtype)
 
 
@@ -107,7 +101,7 @@ def meta_initialisation(device: torch.device, dtype: str, stage: int) -> dict:
     if unlike:
         return {"error": f"These do not start as in an ordinary build: {unlike}"}
     ordinary.load_state_dict(initial)
-    expected, start = _reference(ordinary, device, dtype)
+    expected, start = reference(ordinary, device, dtype)
     training.train(model, optimizer, batches(device, dist.get_rank()), dtype)
     return compare(full_state_dict(model), expected, start, dtype)
 
@@ -155,35 +149,49 @@ class _Recurrent(nn.Module):
 
 
 class _Towers(nn.Module):
-    """On a GPU one of the two runs on a stream of its own, and late, so that a missing wait shows."""
+    """On a GPU one of the two runs on a stream of its own. Something is `late`, so that a missing wait shows.
 
-    def __init__(self, width: int) -> None:
+    A late "tower" still uses weights and makes gradients when the main stream is done. A late "rank" holds up the
+    all-gathers, so on the other ranks the tower is ready before its weights have arrived.
+    """
+
+    def __init__(self, width: int, late: str) -> None:
         super().__init__()
-        self.main, self.aside = nn.Linear(width, width), nn.Linear(width, width)
+        self.main = nn.Linear(width, width)
+        self.aside = nn.Linear(width, width)
+        self.late = late
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cuda:
             return F.gelu(self.aside(x) + self.main(x))
-        current, side = torch.cuda.current_stream(), _side_stream(x.device)
+        current = torch.cuda.current_stream()
+        side = _side_stream(x.device)
         side.wait_stream(current)
         x.record_stream(side)
         with torch.cuda.stream(side):
-            _keep_busy(x)
+            if self.late == "tower":
+                _keep_busy(x)
             aside = self.aside(x)
-            aside.register_hook(_keep_busy)
+            if self.late == "tower":
+                aside.register_hook(_keep_busy)
         main = self.main(x)
         current.wait_stream(side)
         aside.record_stream(current)
-        return F.gelu(aside + main)
+        output = F.gelu(aside + main)
+        if self.late == "rank" and dist.get_rank() == dist.get_world_size() - 1:
+            _keep_busy(output)
+            output.register_hook(_keep_busy)
+        return output
 
 
 _side_stream = cache(torch.cuda.Stream)
 
 
 def _keep_busy(beside: Tensor) -> None:
-    """Gives the current stream some milliseconds of work."""
-    square = beside.new_ones((4096, 4096), dtype=torch.float64)
-    square @ square
+    """Gives the current stream some milliseconds of work. The simulated device sees a missing wait without that."""
+    if is_real_gpu(beside.device):
+        square = beside.new_ones((8192, 8192), dtype=torch.float64)
+        square @ square[:, :4096]
 
 
 def sync_batch_norm(device: torch.device, dtype: str, stage: int) -> dict:
@@ -191,14 +199,14 @@ def sync_batch_norm(device: torch.device, dtype: str, stage: int) -> dict:
     size = workload(device)
     torch.manual_seed(0)
     model = _LanguageModel(size, _Normalised(size.width), _Normalised(size.width))
-    # torch refuses to synchronise statistics on a CPU.
-    model.train(device.type == "cuda")
-    expected, start = _reference(model, device, dtype)
+    # Only a GPU has the operators that synchronise statistics.
+    model.train(is_real_gpu(device))
+    expected, start = reference(model, device, dtype, one_batch=True)
     kinds = set()
     watch = LambdaCallback(on_train_start=lambda *_: kinds.update(type(layer.norm) for layer in model.layers))
     options = training.small_buckets(model, stage)
     trainer = training.trainer(device, dtype, options, sync_batchnorm=True, callbacks=[watch])
-    trainer.fit(Module(model), _loader(batches(device, dist.get_rank())))
+    trainer.fit(Module(model), loader(batches(device, dist.get_rank())))
     if kinds != {nn.SyncBatchNorm}:
         return {"error": f"The layers were not converted: {kinds}"}
     return compare(full_state_dict(model), expected, start, dtype)
@@ -206,23 +214,21 @@ def sync_batch_norm(device: torch.device, dtype: str, stage: int) -> dict:
 
 def recurrent(device: torch.device, dtype: str, stage: int, frozen: bool) -> dict:
     size = workload(device)
-    if device.type == "cuda" and not torch.backends.cudnn.is_acceptable(torch.ones(1, device=device)):
-        return {"error": "torch has no cuDNN here, so nothing was checked."}
     # oneDNN has no fp16 LSTM on most CPUs. It plays no part on a GPU.
     torch.backends.mkldnn.enabled = False
     torch.manual_seed(0)
     model = _LanguageModel(size, _Recurrent(nn.LSTM, size.width), _Recurrent(nn.GRU, size.width))
     model.layers.requires_grad_(not frozen)
-    expected, start = _reference(model, device, dtype)
+    expected, start = reference(model, device, dtype)
     training.train(model, training.shard(model, device, dtype, stage), batches(device, dist.get_rank()), dtype)
     return compare(full_state_dict(model), expected, start, dtype)
 
 
-def second_stream(device: torch.device, dtype: str, stage: int) -> dict:
+def second_stream(device: torch.device, dtype: str, stage: int, late: str) -> dict:
     size = workload(device)
     torch.manual_seed(0)
-    model = _LanguageModel(size, _Towers(size.width), _Towers(size.width))
-    expected, start = _reference(model, device, dtype)
+    model = _LanguageModel(size, *(_Towers(size.width, late) for _ in range(3)))
+    expected, start = reference(model, device, dtype)
     optimizer = training.shard(model, device, dtype, stage, fuse_grad_accumulation=True)
     training.train(model, optimizer, batches(device, dist.get_rank()), dtype)
     return compare(full_state_dict(model), expected, start, dtype)
@@ -230,7 +236,7 @@ def second_stream(device: torch.device, dtype: str, stage: int) -> dict:
 
 def tensor_parallel(device: torch.device, dtype: str, stage: int, mesh: DeviceMesh) -> dict:
     model = workload(device).build()
-    expected, start = _reference(model, device, dtype, mesh["shard"].size())
+    expected, start = reference(model, device, dtype, ranks=mesh["shard"].size())
     for block in model.to(device).blocks:
         parallelize_module(block, mesh["tensor_parallel"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
     optimizer = training.shard(model, device, dtype, stage, mesh=mesh)
@@ -246,7 +252,7 @@ def compiled(device: torch.device, dtype: str, stage: int, backend: str) -> dict
         return lookup_backend(backend)(graph, inputs)
 
     model = workload(device).build()
-    expected, start = _reference(model, device, dtype)
+    expected, start = reference(model, device, dtype)
     optimizer = training.shard(model, device, dtype, stage)
     torch.compiler.reset()
     training.train(torch.compile(model, backend=counting_backend), optimizer, batches(device, dist.get_rank()), dtype)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.gpu_checks.devices import is_real_gpu
 from benchmarks.gpu_checks.report import Check
 from benchmarks.gpu_checks.timing import median_seconds
 from lightning_shard.kernels.accumulate import accumulate, accumulate_many
@@ -23,7 +24,7 @@ PIECES, SMALL_TENSORS = 16, 64
 
 
 def checks(device: torch.device) -> Iterator[Check]:
-    on_gpu = device.type == "cuda"
+    on_gpu = is_real_gpu(device)
     size, width, tokens = 1 << 14, 64, 32
     if on_gpu:  # Far larger than any cache, and long enough that the host's launches keep ahead.
         room = torch.cuda.mem_get_info(device)[0] // 48

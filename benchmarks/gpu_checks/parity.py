@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
-from torch.utils.data import DataLoader
 
 from benchmarks.gpu_checks import training
 from benchmarks.gpu_checks.report import Check
@@ -19,7 +18,13 @@ from benchmarks.gpu_checks.training import DTYPES, HYPERPARAMETERS, LOSS_SCALE, 
 from benchmarks.lamb import PerTensorLamb
 from lightning_shard import DistributedFusedLamb, full_state_dict, shard_optimizer
 
-STEPS, MICRO_BATCHES = 3, 2
+NOTE = (
+    "Relative errors against a hand-written master-weight loop. Device reads are the most that any step made under "
+    "`torch.cuda.set_sync_debug_mode`: none may fall in forward or backward, and one in the update. The wait for the "
+    "skip flag's event is not counted. Offload is exempt."
+)
+STEPS = 3
+MICRO_BATCHES = 2
 # Ours, and the reference's.
 OPTIMIZERS = {"AdamW": (torch.optim.AdamW, torch.optim.AdamW), "LAMB": (DistributedFusedLamb, PerTensorLamb)}
 
@@ -33,11 +38,14 @@ def checks(device: torch.device) -> Iterator[Check]:
             yield name, partial(_compare, _plain_loop, device, "AdamW", dtype, stage, offload=offload)
     # By default, layers as small as these would not take the fused weight gradient.
     for stage, dtype in [(2, "bf16"), (3, "fp16")]:
-        name, options = (
-            f"AdamW, stage {stage}, every layer fused, {dtype}",
-            {"fuse_grad_accumulation": True},
-        )
-        yield name, partial(_compare, _plain_loop, device, "AdamW", dtype, stage, **options)
+        name = f"AdamW, stage {stage}, every layer fused, {dtype}"
+        yield name, partial(_compare, _plain_loop, device, "AdamW", dtype, stage, fuse_grad_accumulation=True)
+    for stage, dtype in [(2, "bf16"), (3, "fp16")]:
+        name = f"AdamW, stage {stage}, gradients travel in {dtype}"
+        yield name, partial(_compare, _plain_loop, device, "AdamW", dtype, stage, reduce_dtype=dtype)
+    for stage in (2, 3):
+        name = f"AdamW, stage {stage}, gradients are summed in bf16"
+        yield name, partial(_compare, _plain_loop, device, "AdamW", "bf16", stage, master_grad=False)
     # Rounding the moments moves the update by about 1%, which is within bf16's tolerance, and not within fp16's.
     for stage, offload in [(2, False), (3, False), (3, True)]:
         name = f"AdamW with 8-bit moments, stage {stage}{', offload' if offload else ''}, bf16"
@@ -127,7 +135,7 @@ def _plain_loop(model, make_optimizer, device, dtype, options) -> tuple[dict, di
 def _fit(model, make_optimizer, device, dtype, options) -> tuple[dict, None]:
     module = training.Module(model, make_optimizer)
     trainer = training.trainer(device, dtype, options, accumulate_grad_batches=MICRO_BATCHES)
-    trainer.fit(module, DataLoader(_batches(device), batch_size=None))
+    trainer.fit(module, training.loader(_batches(device)))
     return {"loss": module.losses, "gradient_norm": module.norms, "weights": model.state_dict()}, None
 
 

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.gpu_checks.report import Check
+from benchmarks.gpu_checks.devices import is_real_gpu
+from benchmarks.gpu_checks.report import Check, left_out
 from benchmarks.workload import Workload, token_batch
 from lightning_shard import plan, shard_optimizer
 from lightning_shard._compat.torch_private import without_subclass_overrides
@@ -104,10 +105,12 @@ ON_CPU = {
 
 
 def checks(device: torch.device) -> Iterator[Check]:
-    on_gpu = device.type == "cuda"
-    for name, case in (ON_GPU if on_gpu else {"GPT": ON_CPU["GPT"]}).items():
+    on_gpu = is_real_gpu(device)
+    # The simulated device has no fused attention, so a transformer saves more there than the plan for a GPU says.
+    small = "convolutional" if device.type == "cuda" else "GPT"
+    for name, case in (ON_GPU if on_gpu else {small: ON_CPU[small]}).items():
         if name == "Llama" and importlib.util.find_spec("transformers") is None:
-            yield "Llama: left out, as transformers is not installed", dict
+            yield name, left_out("transformers is not installed")
             continue
         variants: dict[str, dict] = {f"stage {stage}": {"stage": stage} for stage in (1, 2, 3)}
         if on_gpu:  # on the CPU, what is offloaded cannot be told from the rest

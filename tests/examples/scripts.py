@@ -31,6 +31,11 @@ def run_example(script, folder, *command_lines, world=2, limit=120):
     return ranks.run(world, _run_in_turn, script, folder, command_lines, backend=None, env=hidden, limit=limit)[0]
 
 
+def run_example_on_simulated_gpus(script, folder, *command_lines):
+    """The same on two simulated GPUs. A race fails the test."""
+    return ranks.run_simulated(2, _run_in_turn, script, folder, command_lines, backend=None, fresh=True)[0]
+
+
 def perplexities(printed):
     """Before and after training."""
     return tuple(map(float, re.search(r"perplexity: (\S+) before, (\S+) after", printed).groups()))

@@ -41,6 +41,7 @@ def install(devices):
     """Call it before the process's first backward pass, in which autograd counts the devices for good."""
     library = _library()
     os.environ.setdefault("LIGHTNING_SHARD_KERNELS", "0")
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download kernels for a real GPU
     library.set_listener(_listen)
     atexit.register(library.set_listener, None)
     with warnings.catch_warnings():
