@@ -19,7 +19,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from lightning_shard import DistributedFusedLamb, full_state_dict
+from lightning_shard import DistributedFusedLamb, save_pretrained
 
 
 class Classifier(L.LightningModule):
@@ -150,9 +150,9 @@ def main():
     trainer, model, data = cli.trainer, cli.model.model, cli.datamodule
     disable_possible_user_warnings()
     trainer.fit(cli.model, data)
-    folder, weights = Path(trainer.log_dir, "model"), full_state_dict(model)  # every rank takes part in both
+    folder = Path(trainer.log_dir, "model")  # every rank takes part in finding log_dir
+    save_pretrained(model, folder)
     if trainer.is_global_zero:
-        model.save_pretrained(folder, state_dict=weights)
         data.tokenizer.save_pretrained(folder)
         print(f"Rows: {dict(sorted(Counter(label for _, label in data.rows).items()))}")
         if "f1" in (scores := trainer.callback_metrics):

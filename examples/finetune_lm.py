@@ -10,16 +10,14 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from huggingface_hub import snapshot_download
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from text_files import read_documents, run_script, token_blocks
 from torch.utils.data import DataLoader
 from torchmetrics.text import Perplexity
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_shard import load_pretrained  # any import from it registers the strategy's names
-from lightning_shard.checkpoint.export import export_safetensors
+import lightning_shard  # also registers the strategy's names
 
 
 class LanguageModel(L.LightningModule):
@@ -28,7 +26,7 @@ class LanguageModel(L.LightningModule):
     Args:
         name: A model on the Hugging Face hub, or a folder.
         lr: AdamW's learning rate, reached after five steps.
-        meta_init: Build the model without weights, so that each rank loads only its own part.
+        meta_init: Let each rank load only its own part of the weights, if the strategy is ours.
         prompt: The start of the generated sample.
     """
 
@@ -36,7 +34,7 @@ class LanguageModel(L.LightningModule):
         self,
         name: str = "HuggingFaceTB/SmolLM2-135M",
         lr: float = 1e-4,
-        meta_init: bool = False,
+        meta_init: bool = True,
         prompt: str = 'The "with" statement',
     ):
         super().__init__()
@@ -50,15 +48,9 @@ class LanguageModel(L.LightningModule):
             self.model = self.build_model().train()
 
     def build_model(self):
-        if not self.meta_init:
-            return AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
-        folder = self.name
-        if not Path(folder).is_dir():
-            folder = snapshot_download(self.name, allow_patterns=["*.json", "*.safetensors"])
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
-        load_pretrained(model, folder)
-        return model
+        if self.meta_init and isinstance(self.trainer.strategy, lightning_shard.GroupShardedStrategy):
+            return lightning_shard.from_pretrained(AutoModelForCausalLM, self.name, dtype=torch.float32)
+        return AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
 
     def training_step(self, tokens):
         loss = self.model(tokens, labels=tokens, use_cache=False).loss
@@ -172,12 +164,12 @@ def main():
     cli.fine_tune()
     trainer, model = cli.trainer, cli.model
     folder = Path(trainer.log_dir, "model")  # every rank takes part in finding log_dir
-    checkpoint = trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path
-    if checkpoint and trainer.is_global_zero:
-        export_safetensors(checkpoint, folder, strip_prefix="model")
-        for part in (model.model.config, model.model.generation_config, model.tokenizer):
-            part.save_pretrained(folder)
-        print(f"Saved {checkpoint}\nExported to {folder}")
+    lightning_shard.save_pretrained(model.model, folder)
+    if trainer.is_global_zero:
+        model.tokenizer.save_pretrained(folder)
+        if checkpoint := trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path:
+            print(f"Saved {checkpoint}")
+        print(f"Exported to {folder}")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from finetune_lm import FineTuneCLI, LanguageModel
 from peft import LoraConfig, get_peft_model
-from text_files import InputError, run_script
+from text_files import run_script
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from lightning_shard import full_state_dict
+from lightning_shard import save_pretrained
 
 
 class LoraModel(LanguageModel):
@@ -26,8 +26,6 @@ class LoraModel(LanguageModel):
 
     def __init__(self, lora_rank: int = 8, lr: float = 1e-3, load_in_4bit: bool = False, **kwargs):
         super().__init__(lr=lr, **kwargs)
-        if load_in_4bit and self.meta_init:
-            raise InputError("Quantising needs the weights: pass only one of load_in_4bit and meta_init.")
         self.lora_rank, self.load_in_4bit = lora_rank, load_in_4bit
 
     def build_model(self):
@@ -56,10 +54,9 @@ def main():
         enable_checkpointing=False,
     )
     cli.fine_tune()
-    model = cli.model.model
-    folder, weights = Path(cli.trainer.log_dir, "adapter"), full_state_dict(model)  # every rank takes part in both
+    folder = Path(cli.trainer.log_dir, "adapter")  # every rank takes part in finding log_dir
+    save_pretrained(cli.model.model, folder)
     if cli.trainer.is_global_zero:
-        model.save_pretrained(folder, state_dict=weights)
         print(f"Saved to {folder}")
 
 

@@ -1,10 +1,11 @@
 """Group-sharded training for PyTorch Lightning. Importing the package registers its strategy names."""
 
-from lightning_shard.checkpoint.pretrained import load_pretrained
 from lightning_shard.description import describe
 from lightning_shard.engine.api import shard_optimizer
 from lightning_shard.engine.params.state_dict import full_state_dict, gathered
 from lightning_shard.errors import CheckpointError, KernelFallbackWarning, RankFailure, RanksDiverged
+from lightning_shard.hub.loading import from_pretrained, load_pretrained
+from lightning_shard.hub.saving import save_pretrained
 from lightning_shard.kernels.linear_grad import fused_linear_param_grad_add
 from lightning_shard.meta_init.materializer import recording as record_init
 from lightning_shard.optim.lamb import DistributedFusedLamb
@@ -27,12 +28,14 @@ __all__ = [
     "ShardedEMA",
     "StepStatistics",
     "describe",
+    "from_pretrained",
     "full_state_dict",
     "fused_linear_param_grad_add",
     "gathered",
     "load_pretrained",
     "plan",
     "record_init",
+    "save_pretrained",
     "shard_optimizer",
 ]
 

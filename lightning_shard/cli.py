@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import torch
 
 from lightning_shard.checkpoint.errors import CheckpointError, printable, readable_size, some
-from lightning_shard.checkpoint.export import export_full, export_safetensors
 from lightning_shard.checkpoint.summary import render, summarise
 from lightning_shard.engine.plan.settings import DTYPES
+from lightning_shard.hub.export import export_full, export_safetensors
 from lightning_shard.planner import command as planning
 from lightning_shard.planner.models import model_of_config
 from lightning_shard.planner.quantities import byte_count

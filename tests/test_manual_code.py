@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_shard import describe
+from lightning_shard import describe, full_state_dict
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.cli import main
 from tests import ranks
@@ -103,6 +103,10 @@ def llama(tmp_path_factory):
 TOKENS = torch.randint(32, (12, 8), generator=torch.Generator().manual_seed(0))
 
 
+def pretrained(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
 class Cooked:
     """A recipe that has run. Its variables are attributes, and `shown` is `describe` in the middle of the fit."""
 
@@ -114,7 +118,7 @@ class Cooked:
         exec("".join(blocks(recipes[""], "python")), names)
         watcher = LambdaCallback(on_train_end=lambda trainer, module: names.update(shown=describe(module)))
         self.LanguageModel.configure_callbacks = lambda module: watcher
-        self.given = self.load()
+        self.given = pretrained(folder)
         exec("".join(blocks(recipes[heading], "python")), names)
 
     def assert_learnt(self, model):
@@ -128,7 +132,7 @@ def lora(run):
     from peft import PeftModel
 
     assert run.shown.units
-    run.assert_learnt(PeftModel.from_pretrained(run.load(), "adapter"))
+    run.assert_learnt(PeftModel.from_pretrained(pretrained(run.name), "adapter"))
 
 
 def qlora(run):
@@ -138,38 +142,38 @@ def qlora(run):
 
 def ema(run):
     saved, key = run.last_checkpoint(), "model.lm_head.weight"
-    assert_close(run.model.lm_head.weight, saved["state_dict"][key], rtol=0, atol=0)
+    assert_close(pretrained("tuned").lm_head.weight, saved["state_dict"][key], rtol=0, atol=0)
     assert not torch.equal(saved["state_dict"][key], saved["current_model_state"][key])
-    run.assert_learnt(run.model)
+    run.assert_learnt(pretrained("tuned"))
 
 
 def dpo(run):
-    assert_close(run.module.reference.state_dict(), run.given.state_dict(), rtol=0, atol=0)
+    assert_close(full_state_dict(run.module.reference), run.given.state_dict(), rtol=0, atol=0)
     assert any("reference" in name for unit in run.shown.units for name in unit.modules)
     assert run.module.training_step(next(iter(run.pairs))) < math.log(2)
 
 
 def muon(run):
     assert {bucket.whole_tensors for bucket in run.shown.buckets} == {True, False}
-    assert not any(map(torch.equal, run.model.parameters(), run.given.parameters()))
-    run.assert_learnt(run.model)
+    assert not any(map(torch.equal, pretrained("tuned").parameters(), run.given.parameters()))
+    run.assert_learnt(pretrained("tuned"))
 
 
 def int8(run):
-    assert run.shown.device_bytes < 6 * run.model.num_parameters()  # 8 with fp32 state
-    run.assert_learnt(run.model)
+    assert run.shown.device_bytes < 6 * run.given.num_parameters()  # 8 with fp32 state
+    run.assert_learnt(pretrained("tuned"))
 
 
 def fabric(run):
     assert describe(run.model).units
-    (trained := run.load()).load_state_dict(torch.load("last.ckpt")["model"])
+    assert_close((trained := pretrained("tuned")).state_dict(), torch.load("last.ckpt")["model"], rtol=0, atol=0)
     run.assert_learnt(trained)
 
 
 def slurm(run):
     assert isinstance(run.trainer.strategy.cluster_environment, SLURMEnvironment) and run.trainer.num_nodes == 2
     assert Path(run.trainer.checkpoint_callback.best_model_path).is_dir()
-    run.assert_learnt(run.model)
+    run.assert_learnt(pretrained("tuned"))
 
 
 CHECKS = {

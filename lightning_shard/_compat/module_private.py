@@ -15,6 +15,8 @@ RESET_METHODS = ("reset_parameters", "_reset_parameters")
 EXTRA_STATE_KEY = "_extra_state"
 # What `torch.compile(module)` puts in front of the module's keys.
 COMPILED_PREFIX = "_orig_mod."
+# The same for `checkpoint_wrapper`, in the names of parameters.
+CHECKPOINTED_PREFIX = "_checkpoint_wrapped_module."
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

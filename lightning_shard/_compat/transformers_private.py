@@ -1,14 +1,16 @@
-"""The private parts of transformers that the library needs. This module never imports transformers."""
+"""The private parts of transformers that the library needs. Only the functions for hub/ import transformers."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 # The attribute that transformers sets on each module it has initialised, and that makes it skip the module next time.
 INITIALISED_MARK = "_is_hf_initialized"
@@ -40,11 +42,6 @@ def checkpointing_attributes(module: nn.Module, checkpoint_function: Callable[..
 def is_cache(value: object) -> bool:
     """Whether it is one of transformers' key-value caches, which a layer adds to in its forward."""
     return _base_named(type(value), "Cache") is not None
-
-
-def ignored_key_patterns(module: nn.Module, kind: Literal["missing", "unexpected"]) -> Sequence[str]:
-    """Patterns for the keys that a transformers model does not mind missing from a file, or finding in one."""
-    return getattr(module, f"_keys_to_ignore_on_load_{kind}", None) or ()
 
 
 def build_from_config(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
@@ -99,6 +96,86 @@ def require_known_initialisation(model: nn.Module) -> None:
         f"transformers {sys.modules['transformers'].__version__}: {cause}. "
         "Build the model on the CPU, or use an earlier transformers."
     )
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def loading_files_with(load: Callable[[Any, list[str] | None, Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """For a while, `from_pretrained` calls `load(model, files, load_config)` for its weights and their report."""
+    from transformers import PreTrainedModel
+
+    def replacement(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **_: Any) -> tuple[Any, None]:
+        return load(model, checkpoint_files, load_config), None
+
+    return _replaced(PreTrainedModel, "_load_pretrained_model", staticmethod(replacement))
+
+
+class _CpuWhileOnMeta:
+    """transformers takes this for the model's device as long as it is true, and otherwise asks the model."""
+
+    type = "cpu"
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __bool__(self) -> bool:
+        return self._model.device.type == "meta"
+
+
+def choose_cpu_kernels_while_on_meta(model: Any) -> None:
+    """Each change between train and eval mode chooses kernels for the model's device, and refuses the meta device."""
+    model._kernels_device = _CpuWhileOnMeta(model)
+
+
+def convert_and_load(model: Any, weights: Mapping[str, Tensor], load_config: Any = None) -> Any:
+    """Renames and converts the weights of a file, and makes them the model's tensors. Returns transformers' report."""
+    from transformers import core_model_loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    load_config = load_config or LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(model))
+    with _replaced(core_model_loading, "tqdm", lambda items, **_: items):  # Its bar would claim that weights are read.
+        return core_model_loading.convert_and_load_state_dict_in_model(model, dict(weights), load_config)[0]
+
+
+def missing_and_unexpected(model: Any, report: Any) -> tuple[set[str], set[str]]:
+    """The report's keys, less those that the model declares harmless, such as GPT-2's old attention masks."""
+    report = copy.copy(report)
+    model._adjust_missing_and_unexpected_keys(report)
+    return report.missing_keys, report.unexpected_keys
+
+
+def as_on_the_hub(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights that the model saves, under the names and in the shapes of the files that it came from."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    ignored = model._keys_to_ignore_on_save or ()
+    return revert_weight_conversion(model, {name: value for name, value in weights.items() if name not in ignored})
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> list[str]:
+    """Patterns for the weights that stay in fp32 when the model is loaded in `dtype`."""
+    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+
+
+def apply_tensor_parallel_plan(model: Any, mesh: Any, mesh_manager: object) -> None:
+    """As `from_pretrained(distributed_config=...)` does, but on a mesh that exists."""
+    from transformers.distributed import DistributedConfig
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+
+    plan = model._resolve_parallel_plans(DistributedConfig(tp_size=mesh.size()))[0]
+    model._tp_size = mesh.size()
+    model._mesh_manager = mesh_manager
+    apply_tensor_parallelism(model, mesh, plan)
+    del model._mesh_manager
 
 
 def _is_mentioned(cls: type, attribute: str) -> bool:

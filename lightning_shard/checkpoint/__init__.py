@@ -1,4 +1,4 @@
-"""Checkpoints on disk: the full file, the sharded folder, and safetensors in and out. Nothing here needs Lightning.
+"""Checkpoints on disk: the full file and the sharded folder. Nothing here needs Lightning.
 
 The sharded folder has the format of `torch.distributed.checkpoint` (DCP), so torch's own tools open it. This package
 still writes and reads that format itself, for three reasons:

@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from lightning_shard.engine.comm.control import Control
 from lightning_shard.errors import CheckpointError
 
 T = TypeVar("T")
@@ -19,6 +20,19 @@ Exchange = Callable[[Any], list[Any]]
 def alone(value: Any) -> list[Any]:
     """The `Exchange` of a single process."""
     return [value]
+
+
+def exchange_for(control: Control | None, purpose: str) -> Exchange:
+    """Collective. Without a process group, as in the parent of spawned ranks, this process is on its own."""
+    if control is None or not control.network.current:
+        return alone
+    control.rendezvous(purpose)
+
+    def exchange(value: Any) -> list[Any]:
+        control.rendezvous(purpose)  # to pickle a module among the hyperparameters, rank 0 needs the others' shards
+        return control.all_gather_object(value)
+
+    return exchange
 
 
 def agreed(exchange: Exchange, action: Callable[[], T]) -> list[T]:

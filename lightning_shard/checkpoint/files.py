@@ -102,6 +102,16 @@ class Location:
         facts = self._current.info(self.path)
         return str([facts.get(key) for key in ("size", "ETag", "etag", "generation", "mtime", "ino", "created")])
 
+    def watch(self) -> Callable[..., None]:
+        """A function that raises if the file has been replaced since now."""
+        identity = self.identity()
+
+        def require_unchanged(*_: object) -> None:
+            if self.identity() != identity:
+                raise CheckpointError(f"{self} was replaced while it was in use.")
+
+        return require_unchanged
+
     def names(self) -> list[str]:
         """What the folder holds now, whoever wrote it."""
         if self.is_local:

@@ -116,7 +116,7 @@ def _is_refused(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> 
     for key, value in weights.items():
         if isinstance(value, StoredValue) or components.is_flattenable(value):
             outlines[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-    with _on_stand_ins(module), warnings.catch_warnings():
+    with on_stand_ins(module), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             module.load_state_dict(outlines, strict=strict)
@@ -126,7 +126,8 @@ def _is_refused(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> 
 
 
 @contextlib.contextmanager
-def _on_stand_ins(module: nn.Module) -> Iterator[None]:
+def on_stand_ins(module: nn.Module) -> Iterator[None]:
+    """For a while, the module has tensors without memory, and none is tied."""
     tables = [table for owner in module.modules() for table in (own_parameters(owner), own_buffers(owner))]
     originals = [dict(table.items()) for table in tables]
     try:

@@ -43,7 +43,7 @@ class _Run(NamedTuple):
 
 
 class RangeReader:
-    """Makes the `StoredValue`s of the files in one folder. `check` is called after each fetch from a remote store."""
+    """Makes the `StoredValue`s of the files in one folder. `check` is called after each fetch."""
 
     def __init__(self, folder: Location, check: FetchCheck | None = None) -> None:
         self._folder, self._check = folder, check
@@ -79,6 +79,8 @@ class RangeReader:
             if self._folder.is_local:
                 file, head = self._folder / run.span.file, read_span(self._folder, _head(run))
                 _read_exactly(file, run.span.offset + self._values_offset(run, head) + run.start, raw_bytes(flat))
+                if self._check is not None:
+                    self._check({run.span: None})
             else:
                 if run not in self._fetched:
                     self._fetch([later for later, *_ in runs[position:] if later not in self._fetched])

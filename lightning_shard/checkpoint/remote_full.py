@@ -34,12 +34,7 @@ class _Storage(NamedTuple):
 
 def load_remote(file: Location, share: Share) -> dict[str, Any] | None:
     """None unless it is a Trainer's checkpoint of tensors and plain containers. `torch.load` then judges a copy."""
-    identity = file.identity()
-
-    def require_unchanged(*_: object) -> None:
-        if file.identity() != identity:
-            raise CheckpointError(f"{file} was replaced while it was in use.")
-
+    require_unchanged = file.watch()
     try:
         checkpoint, records = _unpickle(file, RangeReader(file.parent, require_unchanged))
         scalars = {path for path, value in nodes_of(checkpoint, StoredValue) if not value.ndim}

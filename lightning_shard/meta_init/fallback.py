@@ -96,7 +96,8 @@ class _Shadow:
         names = _names_in_constructor(kind)
         for slot in below:
             replaced = slot.module is not module and slot.edits == 0 and {"Parameter", slot.name} <= names
-            if replaced or names & _WRITES:
+            # peft starts an adapter at zero, and `reset_parameters` would make it random.
+            if replaced or names & _WRITES or kind.__module__.startswith("peft."):
                 slot.doubt = f"{history.UNRECORDED}, and {kind.__name__}.__init__ sets weights itself"
 
     def outcome(self, tensor: Tensor) -> history.View | str:

@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_shard.checkpoint import folder
 from lightning_shard.checkpoint.background import BackgroundWriter
 from lightning_shard.checkpoint.checksums import EVERYTHING, Share
-from lightning_shard.checkpoint.errors import CheckpointError, Exchange, agreed, alone
+from lightning_shard.checkpoint.errors import CheckpointError, Exchange, agreed, alone, exchange_for
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.loading import agreed_share, load_checkpoint
 from lightning_shard.checkpoint.sharded_writer import held_by_rank_zero, is_plain, save_sharded
@@ -28,7 +28,6 @@ from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.base import StrategyBase
 from lightning_shard.plugin.checkpoint_io import (
     StreamingMixin,
-    exchange_for,
     gather_on_rank_zero,
     refuse_storage_options,
 )

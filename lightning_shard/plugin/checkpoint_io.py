@@ -17,7 +17,6 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
 from lightning_shard.checkpoint.background import BackgroundWriter
-from lightning_shard.checkpoint.errors import Exchange, alone
 from lightning_shard.checkpoint.files import Location, PathLike, link, remove_at_once
 from lightning_shard.checkpoint.full import save_full
 from lightning_shard.checkpoint.loading import load_checkpoint
@@ -60,19 +59,6 @@ class StreamingCheckpointIO(StreamingMixin, TorchCheckpointIO):
 def refuse_storage_options(storage_options: Any) -> None:
     if storage_options is not None:
         raise TypeError("storage_options has a meaning only for a CheckpointIO of your own, in the full format.")
-
-
-def exchange_for(control: Control | None, purpose: str) -> Exchange:
-    """Collective. Without a process group, as in the parent of spawned ranks, this process is on its own."""
-    if control is None or not control.network.current:
-        return alone
-    control.rendezvous(purpose)
-
-    def exchange(value: Any) -> list[Any]:
-        control.rendezvous(purpose)  # to pickle a module among the hyperparameters, rank 0 needs the others' shards
-        return control.all_gather_object(value)
-
-    return exchange
 
 
 def gather_on_rank_zero(control: Control, value: Any) -> list[Any]:

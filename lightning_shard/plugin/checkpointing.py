@@ -16,13 +16,14 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_shard.checkpoint import folder, lora
+from lightning_shard.checkpoint import folder
 from lightning_shard.checkpoint.errors import CheckpointError, alone, readable_size
 from lightning_shard.checkpoint.files import PathLike
 from lightning_shard.checkpoint.matching import check_fit, check_state
 from lightning_shard.checkpoint.restoring import Restorer, loading_state, loading_weights
 from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.engine.engine import Engine
+from lightning_shard.hub import lora
 from lightning_shard.plugin import lightning_private, plateau, rank_state, report, resuming
 from lightning_shard.plugin.checkpoint_files import CheckpointFiles
 from lightning_shard.plugin.checkpoint_io import gather_on_rank_zero, keep_last_link_whole, start_background_writer

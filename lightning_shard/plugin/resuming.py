@@ -12,11 +12,10 @@ from typing import Any, cast
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_shard.checkpoint.errors import CheckpointError, agreed
+from lightning_shard.checkpoint.errors import CheckpointError, agreed, exchange_for
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.folder import METADATA
 from lightning_shard.plugin import lightning_private
-from lightning_shard.plugin.checkpoint_io import exchange_for
 from lightning_shard.plugin.namespaces import is_a
 
 

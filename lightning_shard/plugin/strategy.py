@@ -27,6 +27,7 @@ from lightning_shard.engine.plan.settings import (
 )
 from lightning_shard.engine.update.optimizer import unwrap_optimizer
 from lightning_shard.engine.update.shard import optimizer_shard_of
+from lightning_shard.hub import tensor_parallel
 from lightning_shard.meta_init.materializer import recording
 from lightning_shard.plugin import host_copies, lightning_private, report
 from lightning_shard.plugin.averaging import shard_averages, start_averages
@@ -85,7 +86,8 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Generator[None, None, None]:
         # Not on the device, as under DDP: the fp32 model may not fit there.
-        with recording(), torch.device("meta") if empty_init else contextlib.nullcontext():
+        device = torch.device("meta") if empty_init else contextlib.nullcontext()
+        with recording(), device, tensor_parallel.offered(self.device_mesh):
             yield
 
     @override

@@ -71,18 +71,26 @@ def test_checkpointing_attributes_send_a_layer_through_the_function():
 
 
 @pytest.mark.parametrize("kind", ["missing", "unexpected"])
-def test_ignored_key_patterns_are_what_transformers_does_not_report(tmp_path, kind):
+def test_the_keys_that_count_are_those_that_transformers_reports(tmp_path, kind):
     attribute = {"missing": "_keys_to_ignore_on_load_missing", "unexpected": "_keys_to_ignore_on_load_unexpected"}[kind]
     model = llama()
     weights = model.state_dict() | {"spare": torch.ones(1)}
     del weights["lm_head.weight"]
-    model.save_pretrained(tmp_path, state_dict=weights)
+    model.save_pretrained(tmp_path, state_dict=dict(weights))
     for patterns in ([], ["spare", "lm_head"]):
         cls = type("Excusing", (type(model),), {attribute: patterns})
         loaded, report = cls.from_pretrained(tmp_path, output_loading_info=True)
-        assert set(private.ignored_key_patterns(loaded, kind)) == set(patterns)
+        ours = private.missing_and_unexpected(loaded, private.convert_and_load(loaded, weights))
+        assert ours == (set(report["missing_keys"]), set(report["unexpected_keys"]))
         assert bool(report[f"{kind}_keys"]) != bool(patterns)
-    assert not private.ignored_key_patterns(nn.Linear(1, 1), kind)
+
+
+def test_kernels_are_chosen_for_the_cpu_only_while_the_model_is_on_the_meta_device():
+    model = llama().to("meta")
+    private.choose_cpu_kernels_while_on_meta(model)
+    model.set_use_kernels(True)
+    assert model._kernels_device and model.train().use_kernels
+    assert not model.to_empty(device="cpu")._kernels_device
 
 
 def test_build_from_config():
@@ -138,6 +146,6 @@ def test_a_moved_name_stops_a_meta_model_but_not_a_real_one(monkeypatch, move, c
             llama()
 
 
-def test_transformers_is_not_imported():
-    imports = re.findall(r"^\s*(?:from|import) (\w+)", Path(private.__file__).read_text(), re.MULTILINE)
+def test_transformers_is_not_imported_with_the_module():
+    imports = re.findall(r"^(?:from|import) (\w+)", Path(private.__file__).read_text(), re.MULTILINE)
     assert "torch" in imports and "transformers" not in imports

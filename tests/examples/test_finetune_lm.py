@@ -101,7 +101,7 @@ def test_lora_saves_an_adapter_that_peft_loads(tmp_path, tiny_llama, text):
     from peft import PeftModel
 
     options = [*tiny_options(tiny_llama, text), "--model.lora_rank=4"]
-    printed = run_example("finetune_lora", tmp_path, options, [*options, "--model.meta_init=true"])
+    printed = run_example("finetune_lora", tmp_path, options, [*options, "--model.meta_init=false"])
     for version, output in enumerate(printed):
         adapter = tmp_path / "outputs" / "finetune_lora" / f"version_{version}" / "adapter"
         model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_llama), adapter)

@@ -13,9 +13,9 @@ from torchao.quantization import Int8WeightOnlyConfig
 
 from lightning_shard import describe
 from lightning_shard.checkpoint.errors import CheckpointError
-from lightning_shard.checkpoint.export import export_full, export_safetensors
 from lightning_shard.engine.params.lazy import Lazy
 from lightning_shard.engine.plan.components import components_of
+from lightning_shard.hub.export import export_full, export_safetensors
 from tests import ranks
 from tests.engine.side_by_side import exactly, on_ranks
 from tests.quantised.models import MAIN_KINDS, Net, flat

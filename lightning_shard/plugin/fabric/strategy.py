@@ -18,6 +18,7 @@ from typing_extensions import override
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.agreement import BufferSync
 from lightning_shard.engine.params.bucket import sharded_param_of
+from lightning_shard.hub import tensor_parallel
 from lightning_shard.meta_init.materializer import Materializer, recording
 from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.fabric.checkpointing import FabricCheckpointing
@@ -78,7 +79,7 @@ class GroupShardedStrategy(FabricCheckpointing):
             self._recording = contextlib.ExitStack()
             self._recording.enter_context(recording())
         try:
-            with torch.device("meta") if empty_init else self.root_device:
+            with torch.device("meta") if empty_init else self.root_device, tensor_parallel.offered(self.device_mesh):
                 yield
         except BaseException:
             self._end_recording()

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
 
 from lightning_shard.checkpoint.errors import CheckpointError
-from lightning_shard.checkpoint.pretrained import load_pretrained
-from lightning_shard.checkpoint.safetensors_files import open_weights
+from lightning_shard.hub.loading import load_pretrained
+from lightning_shard.hub.safetensors_files import open_weights
 from lightning_shard.meta_init.materializer import Materializer, recording
 from lightning_shard.values import StoredValue, read_box
 from tests.checkpoint.support import assert_same, truncate
@@ -47,15 +47,45 @@ def test_the_hubs_gpt2_layout_in_another_dtype(tmp_path):
     assert_same(dict(model.transformer.state_dict()), {key: value.float() for key, value in weights.items()})
 
 
-def test_old_names_and_buffers(tmp_path):
-    model = torch.nn.ModuleDict({"LayerNorm": torch.nn.LayerNorm(2)})
+def test_any_other_module_takes_the_weights_and_buffers_that_have_its_names(tmp_path):
+    model = torch.nn.Linear(2, 2, bias=False)
     model.register_buffer("count", torch.tensor(0))
     model.register_buffer("cache", torch.zeros(1), persistent=False)
-    weights = {"LayerNorm.gamma": torch.randn(2), "LayerNorm.beta": torch.randn(2), "count": torch.tensor(5)}
-    save_file({**weights, "cache": torch.ones(1)}, tmp_path / "old.safetensors")
-    load_pretrained(model, tmp_path / "old.safetensors")
-    assert_same([model.LayerNorm.weight.data, model.LayerNorm.bias.data, model.count], list(weights.values()))
+    weights = {"weight": torch.randn(2, 2), "count": torch.tensor(5)}
+    save_file({**weights, "cache": torch.ones(1)}, tmp_path / "plain.safetensors")
+    load_pretrained(model, tmp_path / "plain.safetensors")
+    assert_same([model.weight.data, model.count], list(weights.values()))
     assert model.cache == 0
+
+
+def test_compiled_blocks_and_a_compiled_model_are_seen_through(original, tmp_path):
+    model = gpt2()
+    model.transformer.h[1] = torch.compile(model.transformer.h[1])
+    load_pretrained(torch.compile(model), tmp_path)
+    assert_same([param.data for param in model.parameters()], [param.data for param in original.parameters()])
+
+
+def test_a_tie_that_the_files_contradict_is_refused_where_it_cannot_be_undone(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(2, 2), torch.nn.Linear(2, 2, bias=False))
+    model[1].weight = model[0].weight
+    save_file({"0.weight": torch.ones(2, 2), "1.weight": torch.eye(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"1\.weight is tied to 0\.weight .* other values"):
+        load_pretrained(model, tmp_path)
+
+
+def test_no_advice_leaves_the_body_of_a_model_random(original, tmp_path):
+    with pytest.raises(CheckpointError, match=r"lack transformer\.h\.2\.") as caught:
+        load_pretrained(gpt2(n_layer=3), tmp_path)
+    assert "strict" not in str(caught.value)
+
+
+def test_files_that_are_replaced_before_they_are_read_are_noticed(original, tmp_path):
+    stored = open_weights(tmp_path)
+    for file in tmp_path.glob("*.safetensors"):
+        save_file(load_file(file), tmp_path / "new", {"moves": "every value further back"})
+        (tmp_path / "new").replace(file)
+    with pytest.raises(CheckpointError, match="was replaced while it was in use"):
+        stored["transformer.wte.weight"].whole()
 
 
 def test_a_meta_model_only_learns_where_its_values_lie(original, tmp_path):

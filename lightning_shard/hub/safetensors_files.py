@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
@@ -12,14 +14,18 @@ import torch
 from torch import Tensor
 
 from lightning_shard.checkpoint.errors import CheckpointError, printable, some
-from lightning_shard.checkpoint.files import Location, raw_bytes
+from lightning_shard.checkpoint.files import Drafts, Location, new_token, raw_bytes, writing
+from lightning_shard.checkpoint.full import load_full
 from lightning_shard.checkpoint.index import Chunk, Entry, Span
 from lightning_shard.checkpoint.limits import read_json
 from lightning_shard.checkpoint.ranges import RangeReader
-from lightning_shard.values import StoredValue
+from lightning_shard.progress import progress
+from lightning_shard.values import StoredValue, read_box
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MAX_FILE_BYTES = 5 * 10**9
+_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+(-[0-9a-f]{8})?)?\.safetensors")
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100 * 10**6  # that the library reads
 
@@ -47,17 +53,16 @@ DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 def open_weights(path: Path) -> dict[str, StoredValue]:
     """The tensors of a model's folder, or of one safetensors file. Only the headers are read."""
     if path.is_file():
-        return _open_file(path)
+        return open_file(path)
     if not path.is_dir():
         raise FileNotFoundError(
             f"{path} is not a folder. For a model on the hub, pass huggingface_hub.snapshot_download(name)."
         )
     if (path / WEIGHTS).exists():
-        return _open_file(path / WEIGHTS)
+        return open_file(path / WEIGHTS)
     if not (path / INDEX).exists():
         raise FileNotFoundError(
-            f"{path} holds neither {WEIGHTS} nor {INDEX}. To convert other weights, load them with "
-            "from_pretrained and write them with save_pretrained."
+            f"{path} holds neither {WEIGHTS} nor {INDEX}. For other files, use lightning_shard.from_pretrained."
         )
     index = read_json(Location.of(path / INDEX))
     homes = index.get("weight_map") if isinstance(index, dict) else None
@@ -67,19 +72,22 @@ def open_weights(path: Path) -> dict[str, StoredValue]:
     for name in homes.values():
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts or not name.isprintable():
             raise CheckpointError(f"{path / INDEX} names {printable(name)}, which is not a file within its folder.")
-    contents = {name: _open_file(path / name) for name in dict.fromkeys(homes.values())}
+    contents = {name: open_file(path / name) for name in dict.fromkeys(homes.values())}
     for key, name in homes.items():
         if key not in contents[name]:
             raise CheckpointError(f"{path / INDEX} places {printable(key)} in {name}, which does not hold it.")
     return {key: contents[name][key] for key, name in homes.items()}
 
 
-def _open_file(file: Path) -> dict[str, StoredValue]:
+def open_file(file: Path) -> dict[str, StoredValue]:
     """The library judges the header. It does not tell where the values lie, which reading into place needs."""
     from safetensors import SafetensorError, safe_open  # Training works without the package.
 
     if not file.is_file():
         raise FileNotFoundError(f"The weights file {file} is missing.")
+    if file.suffix == ".bin":  # the Hub's older format, which is mapped
+        weights = load_full(file, weights_only=True)
+        return {key: StoredValue(each.shape, each.dtype, partial(read_box, each)) for key, each in weights.items()}
     try:
         with safe_open(file, "pt") as contents:
             keys = contents.keys()
@@ -89,7 +97,8 @@ def _open_file(file: Path) -> dict[str, StoredValue]:
     except (SafetensorError, ValueError) as error:
         raise CheckpointError(f"{file} is truncated or not a safetensors file: {printable(error)}") from error
     real = Location.of(file.resolve())
-    reader, values = RangeReader(real.parent), {}
+    reader = RangeReader(real.parent, real.watch())
+    values = {}
     for key in keys:
         code, shape, (start, end) = (header[key][field] for field in ("dtype", "shape", "data_offsets"))
         if code not in DTYPES:
@@ -109,7 +118,7 @@ def require_storable(outlines: Mapping[str, Tensor], label: object) -> None:
         raise CheckpointError(f"safetensors cannot hold {some(faults)} of {label}. Export a full checkpoint.")
 
 
-def write_file(stream: IO[bytes], outlines: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
+def _write_file(stream: IO[bytes], outlines: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
     """Writes tensors of the shapes and dtypes of `outlines`, fetching one at a time.
 
     The library's own writer needs all of a file's tensors in memory at once, and a local path.
@@ -130,3 +139,79 @@ def write_file(stream: IO[bytes], outlines: Mapping[str, Tensor], fetch: Callabl
     for key in keys:
         if outlines[key].numel():
             stream.write(raw_bytes(fetch(key).contiguous()))
+
+
+def is_plain_float(dtype: torch.dtype) -> bool:
+    """Integers and 8-bit floats are the codes of quantised weights, or counts."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def cast_outline(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    dtype = dtype if dtype and is_plain_float(tensor.dtype) else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+
+def cast(tensor: Tensor, dtype: torch.dtype | None, name: str) -> Tensor:
+    """Refuses to turn a finite value into an infinite one."""
+    if dtype is None or dtype == tensor.dtype or not is_plain_float(tensor.dtype):
+        return tensor
+    result = tensor.detach().to(dtype)
+    if result.numel() and not all(end.isfinite() for end in result.aminmax()):
+        overflowed = tensor[result.isinf() & tensor.isfinite()]
+        if overflowed.numel():
+            raise CheckpointError(f"{name} holds {overflowed[0].item():g}, which {dtype} cannot. Pick a wider dtype.")
+    return result
+
+
+def split(outlines: Mapping[str, Tensor], max_file_bytes: int, folder: Location) -> dict[str, dict[str, Tensor]]:
+    """Files by name. A tensor above the limit gets one to itself.
+
+    Several files never take the names of those in `folder`, so replacing the index switches to all of them at once.
+    """
+    groups: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, outline in outlines.items():
+        if groups[-1] and size + outline.nbytes > max_file_bytes:
+            groups.append({})
+            size = 0
+        groups[-1][name] = outline
+        size += outline.nbytes
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
+    stems = [f"model-{number:05}-of-{len(groups):05}" for number in range(1, len(groups) + 1)]
+    token = f"-{new_token()}" if any((folder / f"{stem}.safetensors").exists() for stem in stems) else ""
+    return {f"{stem}{token}.safetensors": group for stem, group in zip(stems, groups, strict=True)}
+
+
+def stale_files(folder: Location, files: Collection[str], also: Collection[str] = ()) -> list[Location]:
+    """The weights in `folder` that these `files` supersede."""
+    stale = {*also, *([INDEX] if len(files) == 1 else [])}
+    present = folder.names() if folder.exists() else []
+    return [folder / name for name in present if (name in stale or _WEIGHT_FILES.fullmatch(name)) and name not in files]
+
+
+def write_folder(
+    folder: Location,
+    groups: Mapping[str, Mapping[str, Tensor]],
+    fetch: Callable[[str], Tensor],
+    texts: Mapping[str, bytes],
+) -> None:
+    """Writes the files of weights, the `texts`, and an index if need be. None takes its name until all are written."""
+    sizes = {file: sum(outline.nbytes for outline in group.values()) for file, group in groups.items()}
+    if len(groups) > 1:
+        homes = {name: file for file, group in groups.items() for name in group}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+        texts = {**texts, INDEX: json.dumps(index, indent=2).encode() + b"\n"}
+    with writing(folder), Drafts() as drafts, progress("Exporting", sum(sizes.values())) as bar:
+
+        def counted(name: str) -> Tensor:
+            tensor = fetch(name)
+            bar.update(tensor.nbytes)
+            return tensor
+
+        for file, group in groups.items():
+            with drafts.file(folder / file, sizes[file]) as stream:
+                _write_file(stream, group, counted)
+        for file, text in texts.items():
+            with drafts.file(folder / file) as stream:
+                stream.write(text)

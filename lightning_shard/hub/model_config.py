@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.limits import read_json
-from lightning_shard.checkpoint.matching import shape_faults
-from lightning_shard.checkpoint.pretrained import is_plain_float, match
+from lightning_shard.hub.conversion import match
+from lightning_shard.hub.safetensors_files import is_plain_float
 
 CONFIG = "config.json"
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja")
@@ -53,10 +53,10 @@ class ModelConfig:
             model = build(str(self._file))
         except ValueError as error:
             raise CheckpointError(f"{self._file} describes no model: {error.__cause__ or error}") from error
-        tensors, sources, missing, unused = match(model, weights)
-        faults = [f"it lacks {some(missing, 3)}"] if missing else []
-        faults += [f"the model has no place for {some(unused, 3)}"] if unused else []
-        faults += [some(shapes, 3)] if (shapes := shape_faults(tensors, sources)) else []
+        found = match(model, weights, label)
+        faults = [f"it lacks {some(found.missing, 3)}"] if found.missing else []
+        faults += [f"the model has no place for {some(found.unused, 3)}"] if found.unused else []
+        faults += [some(found.misfits, 3)] if found.misfits else []
         if faults:
             raise CheckpointError(
                 f"{label} does not fit the {type(model).__name__} of {self._file}: {'; '.join(faults)}. "
@@ -66,22 +66,25 @@ class ModelConfig:
 
     def files(self, weights: Mapping[str, Tensor], untie: bool) -> dict[str, bytes]:
         """The config, and from a model's folder the tokenizer's files too."""
-        given = self._file.read_bytes()
-        settings = json.loads(given)
-        changes: dict[str, Any] = {"tie_word_embeddings": False} if untie else {}
-        settings.update(changes)
-        # from_pretrained builds the model in the config's dtype, and would round the weights to it.
-        if floats := [weight for weight in weights.values() if is_plain_float(weight)]:
-            dtype = str(max(floats, key=Tensor.numel).dtype).removeprefix("torch.")
-            changes.update(dtype=dtype, torch_dtype=dtype)
-        for section in (settings, *(value for value in settings.values() if isinstance(value, dict))):
-            section.update({key: value for key, value in changes.items() if key in section})
         texts = {
             other.name: other.read_bytes()
             for other in (sorted(self._path.iterdir()) if self._path.is_dir() else ())
             if other.suffix in _COMPANION_SUFFIXES and other.is_file()
             if not other.name.endswith(".index.json") and other.name != _NO_COMPANION
         }
-        # transformers reads UTF-8 alone, and would choke on a byte-order mark.
-        keep = given.isascii() and b"\0" not in given and settings == self._settings
-        return texts | {CONFIG: given if keep else json.dumps(settings, indent=2).encode() + b"\n"}
+        return texts | {CONFIG: fitted_config(self._file.read_bytes(), weights, untie)}
+
+
+def fitted_config(given: bytes, weights: Mapping[str, Tensor], untie: bool = False) -> bytes:
+    """The text of a config with the weights' dtype: from_pretrained would round them to the dtype that it names."""
+    settings = json.loads(given)
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if untie else {}
+    settings.update(changes)
+    if floats := [weight for weight in weights.values() if is_plain_float(weight.dtype)]:
+        dtype = str(max(floats, key=Tensor.numel).dtype).removeprefix("torch.")
+        changes.update(dtype=dtype, torch_dtype=dtype)
+    for section in (settings, *(value for value in settings.values() if isinstance(value, dict))):
+        section.update({key: value for key, value in changes.items() if key in section})
+    # transformers reads UTF-8 alone, and would choke on a byte-order mark.
+    keep = given.isascii() and b"\0" not in given and settings == json.loads(given)
+    return given if keep else json.dumps(settings, indent=2).encode() + b"\n"

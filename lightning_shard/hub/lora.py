@@ -27,7 +27,7 @@ from lightning_shard.values import StoredValue, read_box
 KEY = "peft_adapters"
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
-_ROOT = "base_model.model."  # A PeftModel puts it in front of the model's keys.
+ROOT = "base_model.model."  # A PeftModel puts it in front of the model's keys.
 _PARTS = "lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|modules_to_save"
 _OF_ADAPTER = re.compile(rf"(?P<layer>.*)\.(?P<part>{_PARTS})\.(?P<adapter>[^.]+)(?P<rest>\..*)?")
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -56,7 +56,7 @@ def _as_json(value: object) -> object:
 
 
 def has_adapters(names: Iterable[str]) -> bool:
-    return any(_OF_ADAPTER.fullmatch(name) or (".base_layer." in name and _ROOT in name) for name in names)
+    return any(_OF_ADAPTER.fullmatch(name) or (".base_layer." in name and ROOT in name) for name in names)
 
 
 class Lora:
@@ -72,7 +72,7 @@ class Lora:
             raise CheckpointError(
                 f"{label} does not hold exactly one LoRA adapter ({some(adapters) or 'none'}). {_KEEP}"
             )
-        before, root, _ = found[0].string.partition(_ROOT)
+        before, root, _ = found[0].string.partition(ROOT)
         root = before + root if root else ""
         if outside := [name for name in weights if not name.startswith(root)]:
             raise CheckpointError(
@@ -102,9 +102,9 @@ class Lora:
             if match := self._parts.get(name):
                 part = "" if match["part"] == "modules_to_save" else f".{match['part']}"
                 rest = "" if match["part"] == "lora_magnitude_vector" else match["rest"] or ""
-                chosen[f"{_ROOT}{match['layer']}{part}{rest}"] = value
+                chosen[f"{ROOT}{match['layer']}{part}{rest}"] = value
             elif ".original_module." not in name and (name in self._trained or self._goes_with_adapter(name)):
-                chosen[_ROOT + name] = value
+                chosen[ROOT + name] = value
         return chosen
 
     def adapter_config(self) -> bytes:

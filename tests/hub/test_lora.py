@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
-from lightning_shard.checkpoint import lora
 from lightning_shard.checkpoint.errors import CheckpointError
-from lightning_shard.checkpoint.export import export_safetensors
 from lightning_shard.checkpoint.full import save_full
 from lightning_shard.cli import main
+from lightning_shard.hub import lora
+from lightning_shard.hub.export import export_safetensors
 from tests import ranks
 from tests.checkpoint.models import last_in
 from tests.training import Module, loader, strategy, trainer

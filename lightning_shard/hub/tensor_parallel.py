@@ -1,0 +1,43 @@
+"""Splits a transformers model by its own tensor-parallel plan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from lightning_shard._compat import transformers_private
+
+default_mesh: ContextVar[DeviceMesh | None] = ContextVar("default_mesh", default=None)
+_REMEDY = "Use tensor_parallel_size=1, or pass tp_mesh=None and split the model with parallelize_module."
+
+
+@contextlib.contextmanager
+def offered(mesh: DeviceMesh | None) -> Iterator[None]:
+    """While a strategy builds the model: `from_pretrained` splits it over this mesh's tensor-parallel axis."""
+    token = default_mesh.set(None if mesh is None else mesh["tensor_parallel"])
+    try:
+        yield
+    finally:
+        default_mesh.reset(token)
+
+
+def apply_plan(model: Any, mesh: DeviceMesh) -> None:
+    """Call it while the weights are on the meta device, and not tied yet."""
+    if not model.tp_plan:
+        raise ValueError(f"{type(model).__name__} has no tensor-parallel plan. {_REMEDY}")
+    transformers_private.apply_tensor_parallel_plan(model, mesh, _NoOtherMeshes())
+    for name, param in model.named_parameters():
+        if isinstance(param, DTensor) and type(param.placements[0]) not in (Shard, Replicate):
+            raise ValueError(f"The model's plan splits {name} in strides, which cannot be sharded. {_REMEDY}")
+
+
+class _NoOtherMeshes:
+    """Stands for transformers' manager of meshes."""
+
+    def get_unit_mesh(self, units: int) -> NoReturn:
+        raise ValueError(f"The model's plan splits heads over two axes, which cannot be sharded. {_REMEDY}")
