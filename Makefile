@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PYTEST := -m pytest -q -n 2 --dist loadgroup
+# uv compiles no bytecode, and the tests start Python many times.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-all test-newest test-libraries fuzz lint demo bench bench-host bench-link gpu-check package-check
 

@@ -73,8 +73,14 @@ class Group(dist.ProcessGroup):
             output.copy_(tensors[0])
         return Done()
 
-    group_name = property(lambda self: self._name)
-    group_desc = property(lambda self: self._description)
+    def getGroupName(self):  # torch's C++ code asks by these two names
+        return self._name
+
+    def getGroupDesc(self):
+        return self._description
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
     _device_types = property(lambda self: [torch.device("cpu")])
 
 

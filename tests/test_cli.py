@@ -237,6 +237,7 @@ def test_export_holds_no_more_than_a_file(save, tmp_path):
     assert added < 2 * 2**24
 
 
+@pytest.mark.slow
 def test_the_installed_command(tmp_path):
     save_full(sample(), tmp_path / "a.ckpt")
     program = os.path.join(os.path.dirname(sys.executable), "lightning-shard")

@@ -20,6 +20,7 @@ from lightning_shard import describe, full_state_dict
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.cli import main
 from tests import ranks
+from tests.marks import slow_except
 from tests.plugin.habits import told
 
 ranks.preload("transformers.models.llama.modeling_llama", "peft", "bitsandbytes")
@@ -69,6 +70,7 @@ def follow_the_tutorial(folder):
     return losses, said
 
 
+@pytest.mark.slow
 def test_the_tutorial_can_be_followed(tmp_path, monkeypatch, capsys):
     page = (DOCS / "tutorial.md").read_text()
     (ddp, stage_2, stage_3, on_meta), said = ranks.run(2, follow_the_tutorial, tmp_path, **AS_A_SCRIPT)[0]
@@ -205,6 +207,8 @@ def cook(heading, folder):
     CHECKS[heading](run)
 
 
-@pytest.mark.parametrize("heading", [heading for heading in sections("recipes.md") if heading])
+@pytest.mark.parametrize(
+    "heading", slow_except(["LoRA", "Fabric"], [heading for heading in sections("recipes.md") if heading])
+)
 def test_a_recipe_trains(heading, llama):
     ranks.run(2, cook, heading, llama, **AS_A_SCRIPT)

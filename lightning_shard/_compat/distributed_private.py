@@ -59,7 +59,10 @@ def gloo_records() -> tuple[dict[str, list[Recorded]], bool]:
     records: dict[str, list[Recorded]] = {}
     entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, False, False)).get("entries", [])  # type: ignore[attr-defined]
     for entry in entries:
-        record = Recorded(entry["collective_seq_id"], entry["op_id"], entry["retired"])
+        if entry["is_p2p"]:  # torch 2.16 records these too, and counts `op_id` from 0
+            continue
+        operations = max(entry["op_id"], entry["collective_seq_id"] + entry["p2p_seq_id"])
+        record = Recorded(entry["collective_seq_id"], operations, entry["retired"])
         records.setdefault(entry["process_group"][0], []).append(record)
     return records, bool(entries and entries[0]["record_id"])
 

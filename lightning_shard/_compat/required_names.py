@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-NEWEST_TESTED = "2.14.1"
+NEWEST_TESTED = "2.16.0"
 _NAMES = {
     "torch.Tensor": "_backward_hooks _make_wrapper_subclass _post_accumulate_grad_hooks _use_count _version",
     "torch.UntypedStorage": "_cdata",

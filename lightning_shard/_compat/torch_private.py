@@ -131,6 +131,16 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def hidden_from_selective_checkpointing(pack: F, outer: Any = None) -> F:
+    """Marks a saved-tensor hook as none of the user's. `outer` is the pair of hooks that it passes tensors on to.
+
+    torch 2.16 refuses selective checkpointing under a user's hooks, unless it is told whether to respect them. It looks
+    past hooks with this mark, as it does past its own.
+    """
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=outer)
+    return pack
+
+
 def is_trained_with_hooks(param: Tensor, count: int) -> bool:
     """Whether the parameter requires a gradient, and has just so many gradient hooks of both kinds."""
     with without_subclass_overrides():

@@ -17,6 +17,7 @@ from lightning_shard.cli import main
 from tests import ranks
 from tests.checkpoint.models import FORMATS, Everything, fit, last_in
 from tests.checkpoint.support import assert_same
+from tests.marks import slow_except
 from tests.training import STAGES, strategy
 
 
@@ -100,7 +101,7 @@ def _resume_all(folder, plans):
         assert not torch.equal(witness.end["weights"]["first.weight"], witness.start["weights"]["first.weight"])
 
 
-@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("world", slow_except([3], [1, 3]))
 def test_any_rank_count_and_stage_resumes(saved, world):
     # The format that a run saves has no bearing on what it reads.
     plans = [
@@ -201,6 +202,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_load_from_checkpoint_needs_no_lightning_shard(saved, tmp_path):
     folder, states = saved, states_in(saved)
     paths = {"adamw-full": f"{folder}/adamw-full/last.ckpt", "lamb-sharded": f"{tmp_path}/exported.ckpt"}

@@ -23,6 +23,7 @@ from tests.checkpoint import s3
 from tests.checkpoint.models import EPOCH, FORMATS, Everything, Witness, fit, last_in
 from tests.checkpoint.support import assert_same, cut, cut_sample, sample
 from tests.checkpoint.test_trainer import Scored
+from tests.marks import slow_except
 from tests.training import Module, Net, adamw, batches, loader, trainer
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -121,7 +122,7 @@ def _save_and_resume(endpoint, kind):
         assert_same(fit_wide(module, plan, 2, url).start, saved.end)
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", slow_except(["sharded"], FORMATS))
 def test_each_rank_reads_its_share_in_a_few_requests(endpoint, requests, kind):
     ranks.run(3, _save_and_resume, endpoint, kind, env=s3.ENVIRONMENT)
     params = list(wide().parameters())
@@ -177,7 +178,7 @@ def _resume_from_last(endpoint, kind):
     return fit(Everything(1), plan, 2, "last", [keeper]).witness.start["weights"]["counter._extra_state"]["calls"]
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", slow_except(["sharded"], FORMATS))
 def test_a_rank_killed_in_mid_save_leaves_the_previous_checkpoint(endpoint, kind):
     failures = ranks.outcomes(2, _killed_in_the_second_save, endpoint, kind, env=s3.ENVIRONMENT)
     assert sorted(failure.kind for failure in failures) == ["RankFailure", "died"], failures

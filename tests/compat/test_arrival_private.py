@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_shard._compat import arrival_private
 from lightning_shard._compat.arrival_private import CALL_SLOT
+from tests.marks import needs_torchscript
 
 
 def test_the_call_slot_runs_in_place_of_hooks_and_forward_and_is_not_copied():
@@ -50,6 +51,7 @@ def test_a_callback_runs_at_collection_and_at_the_end_of_a_forked_process(tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_torchscript_passes_over_the_slot():
     layer = nn.Linear(2, 2)
     vars(layer)[arrival_private.CALL_SLOT] = object()

@@ -50,8 +50,9 @@ def leading_text(node):
 
 def private_uses(tree, ours):
     """The line and name of each use of a private name that is not `ours`."""
+    only_ours = ours - TORCH_NAMES
     for node in ast.walk(tree):
-        names, permitted = [], ours - TORCH_NAMES
+        names, permitted = [], only_ours
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = getattr(node, "module", None) or ""
             paths = [f"{module}.{alias.name}".strip(".").split(".") for alias in node.names]
@@ -60,7 +61,7 @@ def private_uses(tree, ours):
             names, permitted = [node.attr], ours if is_self(node.value) else permitted
         elif isinstance(node, ast.Subscript):
             names = [leading_text(node.slice)]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in BY_NAME:
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in BY_NAME:
             names = list(map(leading_text, node.args[:2]))
         yield from ((node.lineno, name) for name in names if is_private(name) and name not in permitted)
 

@@ -49,6 +49,7 @@ def test_set_up_names_what_has_moved_and_a_version_that_works(monkeypatch, owner
         shard_optimizer(model, sgd(model.parameters()))
 
 
+@pytest.mark.slow
 def test_so_does_the_import():
     script = "import torch, torch._dynamo; del torch._C._storage_address; import lightning_shard"
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200).stderr

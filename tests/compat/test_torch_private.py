@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_shard._compat import torch_private
 from tests.engine.side_by_side import on_ranks
+from tests.marks import HAS_TORCHSCRIPT
 
 
 class Untouchable(nn.Parameter):
@@ -171,8 +172,11 @@ def test_tracing_and_function_transforms_are_noticed():
         seen.append((torch_private.is_tracing(), torch_private.in_function_transform()))
         return x + 1
 
-    look(torch.ones(1)), torch.jit.trace(look, torch.ones(1), check_trace=False), torch.vmap(look)(torch.ones(1))
-    assert seen == [(False, False), (True, False), (False, True)]
+    look(torch.ones(1)), torch.vmap(look)(torch.ones(1))
+    assert seen == [(False, False), (False, True)]
+    if HAS_TORCHSCRIPT:
+        torch.jit.trace(look, torch.ones(1), check_trace=False)
+        assert seen[2:] == [(True, False)]
 
 
 def test_a_function_is_kept_from_the_compiler():

@@ -19,6 +19,7 @@ from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.engine import engine_of
 from tests import ranks
 from tests.engine.side_by_side import Sharded, exactly, naming, on_ranks
+from tests.marks import HAS_TORCHSCRIPT
 from tests.plugin.habits import on
 from tests.training import Module, Net, batch, batches, loader, strategy, trainer
 
@@ -104,7 +105,7 @@ def test_no_read_sees_a_stale_weight(stage, dtype):
     with late_weights():
         runs = [Sharded(stage, Net(), dtype=dtype, overlap=overlap) for overlap in (True, False)]
         for name, read in READS.items():
-            if dtype == "bf16" and name in UNGUARDED:
+            if (dtype == "bf16" and name in UNGUARDED) or ("TorchScript" in name and not HAS_TORCHSCRIPT):
                 continue
             seen = []
             for run in runs:

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
 from tests import ranks
+from tests.marks import slow_except
 from tests.training import (
     FP32,
     STAGES,
@@ -68,7 +69,7 @@ def check_losses(level):
             assert backend.graphs.count(2) == 1, f"all blocks share one unbroken graph: {backend.graphs}"
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("level", slow_except(["O2"], ["O1", "O2"]))
 def test_compiled_losses_are_the_eager_ones(level):
     ranks.run(2, check_losses, level)
 
@@ -121,6 +122,7 @@ def check_inductor():
             assert_close(full_state_dict(model), expected, **FP32)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
 def test_inductor_trains_as_one_process():
     ranks.run(2, check_inductor, limit=240, fresh=True)

@@ -1,5 +1,8 @@
 """Ways to a parameter that do not ask its class, and code that must not see how stage 3 fetches it."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,6 +42,18 @@ def selectively_recomputed(model, data):
     return checkpoint(loss_of, model, data, use_reentrant=False, context_fn=contexts)
 
 
+def selectively_recomputed_inside(model, data):
+    """The checkpoint opens inside a unit's forward, as in a block that recomputes a part of itself."""
+    block = model.head
+
+    def forward(x):
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(type(block).forward, block, x, use_reentrant=False, context_fn=contexts)
+
+    with mock.patch.object(block, "forward", forward):
+        return loss_of(model, data)
+
+
 def counted(model, data):
     with FlopCounterMode(display=False):
         return loss_of(model, data)
@@ -51,6 +66,7 @@ LOSSES = {
     "vmap over a weight": lambda model, data: func.vmap(torch.linalg.vector_norm)(model.head.weight).sum(),
     "inner gradient": inner_gradient,
     "selective checkpoint": selectively_recomputed,
+    "selective checkpoint inside a unit": selectively_recomputed_inside,
     "TorchScript": lambda model, data: SCRIPTED(model.head.weight) + loss_of(model, data),
     "as_tensor": lambda model, data: torch.as_tensor(model.head.weight, dtype=torch.float64).square().sum().float(),
     "FLOP counter": counted,

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from lightning_shard import gathered
 from lightning_shard.engine.params.bucket import sharded_param_of
 from tests.engine.side_by_side import Ordinary, Sharded, compare, computed_with, exactly, naming, on_ranks, small_net
+from tests.marks import slow_except
 from tests.training import FP32, STAGES, Block, Net, adamw, batch, loss_of, master_weight_loop, sgd
 
 
@@ -139,7 +140,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("make_optimizer", [sgd, adamw, torch.optim.Adafactor])
+@pytest.mark.parametrize("make_optimizer", slow_except([sgd], [sgd, adamw, torch.optim.Adafactor]))
 @on_ranks(2)
 def test_edits_survive_a_step_and_leave_other_masters_unrounded(make_optimizer):
     for stage in STAGES:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
 from tests import ranks
+from tests.marks import slow_except
 from tests.training import FP32, STAGES, Net, adamw, batch, loss_of, master_weight_loop, one_process, sgd, small
 from tests.transports import transport
 
@@ -47,11 +48,11 @@ def clip_by_value(model):
     clip_grad_value_(model.parameters(), 0.02)
 
 
-def check_fp32(cases):
+def check_fp32(cases, stages=STAGES):
     for case in cases:
         shared = {name: case[name] for name in ("accumulate", "before_step") if name in case}
         expected = one_process(Net(), case.get("make_optimizer", sgd), dist.get_world_size(), 4, **shared)
-        for stage in STAGES[1:] if case.get("offload") else STAGES:
+        for stage in stages[1:] if case.get("offload") else stages:
             assert_close(train(stage, **case), expected, **FP32, msg=lambda text, at=(stage, case): f"{at}: {text}")
 
 
@@ -60,7 +61,7 @@ def through(native, check, *args):
         check(*args)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", slow_except([2], [1, 2, 3]))
 def test_fp32_equals_one_process(world):
     cases = [{}, {"make_optimizer": adamw}, {"overlap": False}, {"fuse_grad_accumulation": True}]
     cases += [{"accumulate": 3}, {"accumulate": 2, "no_sync": False}, {"bucket_size": None}]
@@ -92,7 +93,8 @@ def test_every_element_wise_optimizer():
     ]
     kinds += [partial(optim.Adagrad, initial_accumulator_value=0.1), optim.Adadelta, optim.ASGD, optim.Rprop, optim.SGD]
     kinds += [partial(optim.AdamW, eps=1e-4, **{option: True}) for option in ("amsgrad", "maximize", "fused")]
-    ranks.run(2, check_fp32, [{"make_optimizer": kind} for kind in kinds])
+    for first, stage in enumerate(STAGES):  # The update is the same at every stage.
+        ranks.run(2, check_fp32, [{"make_optimizer": kind} for kind in kinds[first::3]], [stage])
 
 
 def check_half(dtype):
@@ -118,6 +120,9 @@ def check_half(dtype):
     assert_close(by_stage[3], by_stage[2], **FP32)
 
 
-@pytest.mark.parametrize(("dtype", "native"), [("bf16", False), ("fp16", False), ("bf16", True)])
+@pytest.mark.parametrize(
+    ("dtype", "native"),
+    slow_except([("bf16", False), ("fp16", False)], [("bf16", False), ("fp16", False), ("bf16", True)]),
+)
 def test_half_follows_a_master_weight_loop(dtype, native):
     ranks.run(2, through, native, check_half, dtype)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from lightning_shard import StepStatistics
 from tests.engine.side_by_side import Sharded, compare, exactly, on_ranks
+from tests.marks import slow_except
 from tests.plugin.habits import on
 from tests.training import STAGES, Module, Net, batch, batches, loader, loss_of, strategy, trainer
 
@@ -64,7 +65,7 @@ def messages_of_a_trainer_step(stage, depth, buffer=None, **options):
     return counts[-1] - counts[-2]
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", slow_except([2, 3], STAGES))
 @on_ranks(2)
 def test_a_steady_trainer_step_sends_at_most_six_small_messages(stage):
     assert 4 < messages_of_a_trainer_step(stage, 2) == messages_of_a_trainer_step(stage, 24) <= 6

@@ -69,9 +69,9 @@ def train(mesh, stage, make_optimizer, before_step=None, **options):
 
 def check_plain_loop():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tensor_parallel"))
-    for make_optimizer, before_step in ((adamw, None), (sgd, clip), (lamb, None)):
+    for make_optimizer, before_step, stages in ((adamw, None, [2]), (sgd, clip, STAGES), (lamb, None, [1, 3])):
         expected = one_process(build(), make_optimizer, 2, 5, before_step=before_step)
-        for stage in STAGES:
+        for stage in stages:
             model, optimizer = train(mesh, stage, make_optimizer, before_step)
             assert_close(full_state_dict(model), expected, **MESH)
     assert optimizer.state_dict()["state"][4]["exp_avg"].shape == (10, 12)

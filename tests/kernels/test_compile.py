@@ -11,6 +11,8 @@ import torch
 from lightning_shard.kernels import dispatch
 from tests import ranks
 
+pytestmark = pytest.mark.slow
+
 NAMES = {
     "_absorb_kernel",
     "_accumulate_kernel",

@@ -143,6 +143,7 @@ def test_the_switch_is_read_again_at_each_set_up(unchecked, monkeypatch):
         dispatch.switched_on()
 
 
+@pytest.mark.slow
 def test_the_package_works_without_triton():
     program = """
 import sys

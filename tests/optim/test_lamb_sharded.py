@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from lightning_shard import DistributedFusedLamb, GroupShardedStrategy, full_state_dict, shard_optimizer
 from tests import ranks
 from tests.engine.side_by_side import compare, on_ranks
+from tests.marks import slow_except
 from tests.optim.lamb_reference import GOLDEN, PlainLamb, assert_golden, clipped, golden_options, golden_parameters
 
 SHAPES = {"matrix": (37, 11), "vector": (301,), "scalar": (), "rare": (5, 3)}
@@ -106,7 +107,7 @@ def follow_golden_at_every_stage():
     return [follow_golden(stage, case, copies=25) for stage in (1, 2, 3) for case in GOLDEN["cases"]]
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", slow_except([3], [1, 2, 3]))
 def test_matches_paddle_at_every_stage(world):
     straddled = ranks.run(world, follow_golden_at_every_stage)
     assert [any(on_ranks) for on_ranks in zip(*straddled, strict=True)] == [world > 1] * 6

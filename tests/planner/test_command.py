@@ -53,6 +53,7 @@ def test_llama_8b(capsys, tmp_path):
     assert result["recommended"]["name"] == "stage 3"
 
 
+@pytest.mark.slow
 def test_llama_8b_on_four_small_devices_needs_checkpointing_and_offload(capsys, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     question = "--devices 4 --memory 24GB --batch-size 2 --sequence-length 2048"

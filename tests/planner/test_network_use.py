@@ -3,6 +3,7 @@
 import argparse
 from unittest import mock
 
+import pytest
 import torch.distributed as dist
 
 from benchmarks import scale, scale_simulate
@@ -50,6 +51,7 @@ def _simulated(size):
     return [(set_up["sockets"], step["host_messages"]) for set_up, step in uses]
 
 
+@pytest.mark.slow
 def test_the_stand_ins_count_what_real_ranks_use():
     # Six are the fewest ranks of which some need no connection.
     assert ranks.run(6, _real, fresh=True)[:2] == alone(_simulated, 6)

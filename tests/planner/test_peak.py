@@ -8,6 +8,7 @@ import torch
 from benchmarks.gpu_checks import planned_peaks
 from benchmarks.gpu_checks.planned_peaks import ON_CPU, TOLERANCE, measured_peak, planned_peak
 from tests import ranks
+from tests.marks import slow_except
 
 CPU = torch.device("cpu")
 # Several buckets and units, as a large model has.
@@ -35,13 +36,16 @@ def peaks(name, options):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [
-        *((name, {"stage": stage}) for name in ON_CPU for stage in (1, 2, 3)),
-        ("Llama", {"stage": 3, "activation_checkpointing": ["LlamaDecoderLayer"], "state_dtype": "int8"}),
-        ("GPT", {"stage": 1, "accumulate_grad_batches": 2, "dtype": "fp32"}),
-        ("short GPT", {"stage": 3}),  # its peak is at the end of backward, where the tied embedding is sent
-        ("LoRA", {"stage": 3}),
-    ],
+    slow_except(
+        [("GPT", {"stage": 1}), ("Llama", {"stage": 3}), ("convolutional", {"stage": 2})],
+        [
+            *((name, {"stage": stage}) for name in ON_CPU for stage in (1, 2, 3)),
+            ("Llama", {"stage": 3, "activation_checkpointing": ["LlamaDecoderLayer"], "state_dtype": "int8"}),
+            ("GPT", {"stage": 1, "accumulate_grad_batches": 2, "dtype": "fp32"}),
+            ("short GPT", {"stage": 3}),  # its peak is at the end of backward, where the tied embedding is sent
+            ("LoRA", {"stage": 3}),
+        ],
+    ),
     ids=str,
 )
 def test_the_planned_peak_is_the_measured_one(name, options):

@@ -84,5 +84,6 @@ def report_rows():
     return [scale.MEASURED[name](arguments).count("\n| ") for name in ("tensors", "growth")]
 
 
+@pytest.mark.slow
 def test_the_report_has_a_row_for_each_setting():
     assert ranks.run(2, report_rows, fresh=True)[0] == [2 + 4, 2 + 3]

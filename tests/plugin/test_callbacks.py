@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 from lightning_shard import full_state_dict
 from tests import ranks
+from tests.marks import slow_except
 from tests.plugin.habits import AS_DDP, EXACT, Whole, against_ddp, fit, held_out, on, weights, with_batch_norm
 from tests.training import STAGES, batch, batches, loader, loss_of, sgd, strategy, trainer
 
@@ -144,7 +145,7 @@ def check_unfreezing(dtype):
         assert_close(weights(straight), on_both_ranks_batches(Unfreezing(), 3), **tolerance)
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", slow_except(["bf16"], ["fp32", "bf16"]))
 def test_unfreezing_and_resuming(dtype):
     ranks.run(2, check_unfreezing, dtype)
 

@@ -15,6 +15,7 @@ from lightning_shard import full_state_dict
 from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.engine import engine_of
 from tests import ranks
+from tests.marks import slow_except
 from tests.plugin.habits import AS_DDP, EXACT, Whole, against_ddp, assert_ordinary, fit, held_out, on, told, weights
 from tests.training import STAGES, Module, Net, batch, batches, loader, master_weight_loop, sgd, strategy, trainer
 
@@ -127,7 +128,10 @@ def check_exception(hook):
         assert_close(module.state_dict(), expected.state_dict(), **EXACT)
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_before_backward", "on_before_optimizer_step"])
+@pytest.mark.parametrize(
+    "hook",
+    slow_except(["on_before_backward"], ["on_train_batch_end", "on_before_backward", "on_before_optimizer_step"]),
+)
 def test_after_an_exception_on_one_rank_all_raise_and_can_go_on(hook):
     ranks.run(2, check_exception, hook)
 
@@ -162,7 +166,7 @@ def check_sweep(stage):
     assert last == first, (first, last)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", slow_except([2, 3], STAGES))
 def test_nothing_of_a_sweep_stays_alive(stage):
     ranks.run(2, check_sweep, stage, fresh=True)
 

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from lightning_shard import full_state_dict
 from lightning_shard.checkpoint.loading import load_checkpoint
 from tests import ranks
+from tests.marks import HAS_TORCHSCRIPT, needs_torchscript, slow_except
 from tests.plugin.habits import AS_DDP, EXACT, Whole, against_ddp, assert_ordinary, fit, held_out, on, told, weights
 from tests.training import STAGES, Net, batch, batches, loader, loss_of, sgd, strategy, trainer
 
@@ -42,7 +43,7 @@ def copied(chosen):
     runner = fit(chosen, Configured(), max_epochs=2, callbacks=[on(on_train_epoch_end=take)])
     for twin in copies if chosen != "ddp" else ():  # DDP leaves its `forward` in them
         assert_ordinary(twin)
-    exported = [torch.jit.script(twin.net)(batch(0, 0)[0]) for twin in copies[:1]]
+    exported = [torch.jit.script(twin.net)(batch(0, 0)[0]) for twin in copies[:1] if HAS_TORCHSCRIPT]
     return weights(runner), [dict(twin.state_dict()) for twin in copies], exported
 
 
@@ -265,7 +266,7 @@ def fitted_twice(chosen, make_optimizer):
     return weights(runner)
 
 
-@pytest.mark.parametrize("make_optimizer", [sgd, torch.optim.Adafactor])
+@pytest.mark.parametrize("make_optimizer", slow_except([sgd], [sgd, torch.optim.Adafactor]))
 def test_an_optimizer_that_outlives_a_fit_keeps_its_state(make_optimizer):
     ranks.run(2, against_ddp, fitted_twice, make_optimizer)
 
@@ -342,6 +343,7 @@ def check_tracing():
         fit(strategy(3), callbacks=[on(on_train_end=trace)])
 
 
+@needs_torchscript
 def test_tracing_during_a_fit():
     ranks.run(2, check_tracing)
 
@@ -351,8 +353,9 @@ def check_export():
     for stage in STAGES:
         module = fit(strategy(stage, dtype="bf16")).lightning_module
         expected = module(x)
-        assert_close(module.to_torchscript()(x), expected, **AS_DDP)
-        assert_close(module.to_torchscript(method="trace", example_inputs=x)(x), expected, **AS_DDP)
+        if HAS_TORCHSCRIPT:
+            assert_close(module.to_torchscript()(x), expected, **AS_DDP)
+            assert_close(module.to_torchscript(method="trace", example_inputs=x)(x), expected, **AS_DDP)
     assert_close(torch.export.export(module, (x,)).module()(x), expected, **AS_DDP)
 
 

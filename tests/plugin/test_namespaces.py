@@ -47,6 +47,7 @@ assert pl.Trainer(strategy="group_sharded_bf16_stage_3", accelerator="cpu", logg
 """
 
 
+@pytest.mark.slow
 def test_pytorch_lightning_imported_first_gets_the_names_and_keeps_its_logger():
     result = subprocess.run([sys.executable, "-c", IMPORTED_FIRST], capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr

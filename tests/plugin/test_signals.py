@@ -18,6 +18,7 @@ from tests import ranks
 from tests.checkpoint.models import EPOCH, Everything, Witness, fit
 from tests.checkpoint.support import assert_same
 from tests.checkpoint.test_trainer import WAYS
+from tests.marks import slow_except
 from tests.plugin import habits
 from tests.training import batches, loader, strategy, trainer
 
@@ -171,6 +172,6 @@ def _requeued_in_evaluation(way):
     assert len(glob.glob("hpc_ckpt_*")) == 2
 
 
-@pytest.mark.parametrize("way", ["full", "sharded"])
+@pytest.mark.parametrize("way", slow_except(["sharded"], ["full", "sharded"]))
 def test_the_requeue_signal_is_obeyed_in_the_middle_of_an_evaluation(way):
     ranks.run(2, _requeued_in_evaluation, way, limit=90, fresh=True)

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests import ranks
+from tests.marks import slow_except
 from tests.training import FP32, STAGES, Module, Net, adamw, batches, loader, sgd, strategy, trainer
 
 
@@ -23,7 +24,7 @@ def check_equals_ddp():
             assert_close(fit(strategy(stage), make_optimizer, **options).state_dict(), expected, **FP32)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", slow_except([2], [1, 2, 3]))
 def test_fp32_equals_ddp(world):
     ranks.run(world, check_equals_ddp)
 

@@ -18,6 +18,7 @@ from lightning_shard.engine.plan.components import components_of
 from lightning_shard.hub.export import export_full, export_safetensors
 from tests import ranks
 from tests.engine.side_by_side import exactly, on_ranks
+from tests.marks import slow_except
 from tests.quantised.models import MAIN_KINDS, Net, flat
 from tests.training import FP32, Module, batch, batches, loader, one_process, sgd, strategy, trainer
 
@@ -58,7 +59,7 @@ def is_ordinary(model):
     return tensors and not any(isinstance(each, Lazy) for each in tensors)
 
 
-@pytest.mark.parametrize("bits", CONFIGS)
+@pytest.mark.parametrize("bits", slow_except(["4-bit", "torchao"], CONFIGS))
 @on_ranks(2)
 def test_qlora_equals_ddp_and_is_an_ordinary_model_afterwards(llama, bits):
     ours, theirs, seen = QLora(llama, bits), QLora(llama, bits), []
@@ -83,7 +84,7 @@ def save_qlora(folder, bits, path):
     return flat(module.state_dict()), peft.get_peft_model_state_dict(module.net)
 
 
-@pytest.mark.parametrize("bits", ["4-bit", "torchao"])
+@pytest.mark.parametrize("bits", slow_except(["4-bit"], ["4-bit", "torchao"]))
 def test_a_sharded_checkpoint_exports_as_a_file_or_an_adapter_but_is_not_cast_or_merged(llama, bits, tmp_path):
     saved, file = str(tmp_path / "saved.ckpt"), tmp_path / "full.ckpt"
     (weights, adapter), _ = ranks.run(2, save_qlora, llama, bits, saved)
@@ -118,7 +119,7 @@ def resume(kind, path, stage):
 
 
 @pytest.mark.parametrize("checkpoint_format", ["full", "sharded"])
-@pytest.mark.parametrize("kind", MAIN_KINDS)
+@pytest.mark.parametrize("kind", slow_except(["nf4 twice"], MAIN_KINDS))
 def test_a_run_resumes_with_the_saved_base_on_another_number_of_ranks(kind, checkpoint_format, tmp_path):
     path = str(tmp_path / "saved.ckpt")
     ranks.run(2, fit_and_save, kind, checkpoint_format, path)

@@ -16,6 +16,7 @@ from benchmarks.compare.memory import malloc_bytes
 from lightning_shard import describe, full_state_dict, gathered
 from lightning_shard.engine.engine import engine_of
 from tests.engine.side_by_side import Ordinary, Sharded, exactly, naming, on_ranks
+from tests.marks import slow_except
 from tests.quantised.models import KINDS, MAIN_KINDS, Block, Net, flat
 from tests.training import FP32, batch, loss_of, sgd
 
@@ -26,7 +27,7 @@ def trained(model, steps=2):
     return flat(run.weights())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_except(MAIN_KINDS, KINDS))
 @on_ranks(2)
 def test_training_starts_from_rank_0s_base_and_equals_one_process(kind):
     expected = trained(Net(kind))
@@ -46,7 +47,9 @@ def test_under_autocast_a_sharded_base_computes_what_a_whole_one_does(kind):
     exactly(flat(sharded.weights()), flat(whole.weights()))
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8", "torchao int8", "torchao int4 groups", "torchao nf4"])
+@pytest.mark.parametrize(
+    "kind", slow_except(["nf4", "torchao int8"], ["nf4", "int8", "torchao int8", "torchao int4 groups", "torchao nf4"])
+)
 @on_ranks(2)
 def test_a_rank_holds_its_share_of_the_base_in_forward_and_backward_too(kind):
     depth = 12
@@ -86,7 +89,7 @@ class Recomputed(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=self.reentrant)
 
 
-@pytest.mark.parametrize("kind", ["nf4 twice", "torchao int8"])
+@pytest.mark.parametrize("kind", slow_except(["nf4 twice"], ["nf4 twice", "torchao int8"]))
 @on_ranks(2)
 def test_the_users_own_checkpointing_and_compiling(kind):
     def build():

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor
 
 from lightning_shard._compat import guard_private, torch_private
-from lightning_shard._compat.torch_private import VERSION, has_storage, storage_id
+from lightning_shard._compat.torch_private import VERSION, has_storage, hidden_from_selective_checkpointing, storage_id
 from lightning_shard.engine.params.bucket import Bucket, ParamState, ShardedParam, sharded_param_of
 
 _OFFSET = attrgetter("offset")
@@ -61,8 +61,10 @@ class WeightSaver:
             return saved_tensors_hooks(self._pack, _unpack)
         # Activation checkpointing, for one, must see every tensor. An alias keeps the memory that a parameter gives up.
         pack, unpack = outer
-        return saved_tensors_hooks(lambda tensor: pack(_alias_if_parameter(tensor)), unpack)
+        ours = hidden_from_selective_checkpointing(lambda tensor: pack(_alias_if_parameter(tensor)), outer)
+        return saved_tensors_hooks(ours, unpack)
 
+    @hidden_from_selective_checkpointing
     @torch_private.never_compiled
     def _pack(self, tensor: Tensor) -> _SavedWeight | tuple[Tensor, int]:
         local, placement = tensor, None
