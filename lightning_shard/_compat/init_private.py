@@ -66,12 +66,9 @@ def last_seeding() -> Any:
     return request and request[0]
 
 
-def seed_of(seeding: Any) -> int:
-    """The seed of a `last_seeding()`, as `torch.initial_seed()` reports it."""
-    seed = inspect.getclosurevars(seeding).nonlocals.get("seed")
-    if seed is None:
-        raise _unsupported("a stored seeding has no variable 'seed'")
-    return seed % 2**64
+def unmark_parameter(tensor: Tensor) -> bool:
+    """Removes the mark by which an instance of a tensor subclass counts as a parameter. Returns whether it had one."""
+    return vars(tensor).pop("_is_param", False)
 
 
 def _unsupported(cause: str) -> RuntimeError:

@@ -60,8 +60,7 @@ def model_base() -> Any:
 
 def is_switched_off(init_weights: Callable[..., Any]) -> bool:
     """Whether this is the empty function that transformers' `no_init_weights()` puts in the method's place."""
-    code = getattr(init_weights, "__code__", None)
-    return code is not None and not code.co_names and not code.co_freevars
+    return getattr(init_weights, "__module__", None) == "transformers.initialization"
 
 
 def in_from_pretrained() -> bool:
@@ -85,10 +84,6 @@ def require_known_initialisation(model: nn.Module) -> None:
         cause = "PreTrainedModel is not in transformers.modeling_utils"
     elif missing := [name for name in methods if not hasattr(base, name)]:
         cause = f"PreTrainedModel has no {missing[0]}"
-    elif not _is_mentioned(base, "init_weights"):
-        cause = "PreTrainedModel does not call init_weights"
-    elif not _is_mentioned(base, INITIALISED_MARK):
-        cause = f"PreTrainedModel does not set {INITIALISED_MARK}"
     else:
         return
     raise RuntimeError(
@@ -176,11 +171,6 @@ def apply_tensor_parallel_plan(model: Any, mesh: Any, mesh_manager: object) -> N
     model._mesh_manager = mesh_manager
     apply_tensor_parallelism(model, mesh, plan)
     del model._mesh_manager
-
-
-def _is_mentioned(cls: type, attribute: str) -> bool:
-    functions = (value for base in cls.__mro__ for value in vars(base).values() if inspect.isfunction(value))
-    return any(attribute in inspect.unwrap(function).__code__.co_names for function in functions)
 
 
 def _base_named(cls: type, name: str) -> type | None:

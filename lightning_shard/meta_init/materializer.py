@@ -15,16 +15,15 @@ from lightning_shard._compat.module_private import own_buffers
 from lightning_shard._compat.torch_private import own_parameters
 from lightning_shard.meta_init import history, tracking
 from lightning_shard.meta_init.fallback import from_initialisers
-from lightning_shard.meta_init.recorder import recording
-from lightning_shard.meta_init.tracking import whole_of
+from lightning_shard.meta_init.recorder import WHOLE, whole_of
+from lightning_shard.meta_init.tracking import recording
 from lightning_shard.values import StoredValue
 
 __all__ = ["Materializer", "recording", "set_source"]
 
 _REMEDY = (
     "Build the model and initialise every tensor inside `configure_model`, `trainer.init_module(empty_init=True)` or "
-    "`lightning_shard.record_init()`, give these tensors a `reset_parameters` method that writes them, or load them "
-    "with `load_pretrained` or from a checkpoint."
+    "`with lightning_shard.record_init():`, or load these tensors with `load_pretrained` or from a checkpoint."
 )
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 _exact_steps = WeakIdKeyDictionary()  # from a tensor to the step of its history that gave it an exact value
@@ -44,7 +43,7 @@ def set_source(tensor: Tensor, value: Tensor, exact: bool = False) -> None:
     with history.real_tensors():
         history.record_copy(whole, value)
     del hook  # The tensor's history holds it from here on.
-    tracking.stamp(tensor)
+    tracking.follow(tensor)
     if exact:
         _exact_steps[tensor] = history.view_of(whole).step
 
@@ -80,6 +79,8 @@ class Materializer:
             if isinstance(view, str) and key not in self._optional:
                 unknown.setdefault(view, []).append(self._tensors[key][0])
         if unknown:
+            for _, tensor in self._tensors.values():
+                tracking.follow(tensor)  # The user may mend the model, and try again.
             raise _refusal(unknown)
 
     def value(self, tensor: Tensor) -> Tensor:
@@ -139,7 +140,10 @@ class Materializer:
     def close(self) -> None:
         """Drops the histories, and with them the files and tensors that they refer to."""
         for _, tensor in self._tensors.values():
-            tracking.forget(tensor)
+            tracking.release(tensor)
+            if tensor.is_meta and (whole := whole_of(tensor)) is not None:
+                history.forget(whole)
+            vars(tensor).pop(WHOLE, None)
             _exact_steps.pop(tensor, None)
         self._tensors, self._views, self._steps = {}, {}, {}
         history.forget_borrowed()
@@ -159,30 +163,59 @@ class Materializer:
         views: dict[int, history.View | str] = {}
         blank = []
         for key, (_, tensor) in self._tensors.items():
-            tracking.notice_edit(tensor)
+            tracking.release(tensor)
             whole = whole_of(tensor)
             if whole is None:
                 views[key] = f"a {type(tensor).__name__} with layout {tensor.layout} cannot be built on the meta device"
                 continue
             view = history.view_of(whole)
             views[key], self._steps[key] = history.fault(view) or view, view.step
-            if isinstance(views[key], str) and key not in self._optional and history.is_blank(view.step):  # type: ignore[arg-type]
+            if isinstance(views[key], str) and key not in self._optional and _may_be_reset(tensor, view):
                 blank.append(tensor)
+        self._warn_of_assigned_resets()
         if blank:
-            found = from_initialisers(self._root, blank)
-            unrecorded = {key for key in found if views[key] == history.UNRECORDED}
-            views.update({key: view for key, view in found.items() if key in unrecorded or not isinstance(view, str)})
-            guessed = [self._tensors[key][0] for key in found if key in unrecorded and not isinstance(views[key], str)]
-            if guessed:
+            found = {key: view for key, view in from_initialisers(self._root, blank).items() if view is not None}
+            if guessed := [self._tensors[key][0] for key in found if views[key] == history.UNRECORDED]:
                 warnings.warn(
-                    f"{len(guessed)} tensors ({guessed[0]}, ...) were built on the meta device outside "
-                    "`configure_model`, so they are initialised by `reset_parameters` and `_init_weights` alone, and "
-                    "tied ones by their first owner. To keep any other initialisation, build the model in "
-                    "`configure_model`, or under `lightning_shard.record_init()`.",
+                    f"{len(guessed)} buffers ({guessed[0]}, ...) were built on the meta device outside "
+                    "`configure_model`, and were not loaded. They are initialised by `reset_parameters` and "
+                    "`_init_weights` alone. To keep any other initialisation, build the model in `configure_model`, "
+                    "or under `lightning_shard.record_init()`.",
                     stacklevel=3,
                 )
+            views.update(found)
         self._views = views
         return views
+
+    def _warn_of_assigned_resets(self) -> None:
+        """FSDP calls `reset_parameters` on a meta model, so scripts for it assign their initialisation to modules."""
+        names = [
+            name or type(module).__name__
+            for name, module in self._root.named_modules()
+            if "reset_parameters" in vars(module) and any(map(_is_made_by_the_build, module.parameters(recurse=False)))
+        ]
+        if names:
+            warnings.warn(
+                f"{len(names)} modules on the meta device ({names[0]}, ...) were assigned a `reset_parameters` of "
+                "their own. FSDP would call it. Here, as under DDP, a model starts with the values that its build "
+                "gives it. If your code does not call these methods yet, call them after the build.",
+                stacklevel=4,
+            )
+
+
+def _may_be_reset(tensor: Tensor, view: history.View) -> bool:
+    """Whether the model's initialisers may supply the value.
+
+    Nothing shows what an unrecorded build did to a parameter, so that is refused. Its buffers are let through, because
+    checkpoints leave out those that follow from the config, such as rotary frequencies.
+    """
+    assert view.step is not None
+    return history.is_blank(view.step) and not (view.step.gap and isinstance(tensor, nn.Parameter))
+
+
+def _is_made_by_the_build(tensor: Tensor) -> bool:
+    whole = whole_of(tensor) if tensor.is_meta else None
+    return whole is not None and history.copied_from(history.view_of(whole)) is None
 
 
 def _meta_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

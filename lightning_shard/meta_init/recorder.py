@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -14,12 +15,12 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_shard._compat import dispatch_private, init_private
-from lightning_shard._compat.torch_private import tree_leaves, tree_map_only
-from lightning_shard.meta_init import history, seeds, tracking
-from lightning_shard.meta_init.tracking import WHOLE, whole_of
-from lightning_shard.meta_init.transformers_init import TransformersInit
+from lightning_shard._compat.torch_private import local_tensor, tree_leaves, tree_map_only
+from lightning_shard.meta_init import history
 
 aten = torch.ops.aten
+# The attribute, of a DTensor or of its local storage, that holds the meta tensor of the global shape.
+WHOLE = "_lightning_shard_whole"
 
 _FRESH = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _SHAPED_LIKE = {f"{name}_like" for name in ("zeros", "ones", "full", "rand", "randn", "randint")}
@@ -29,43 +30,41 @@ _HANDLERS = ("_direct_caller", "__torch_function__", "handle_torch_function")
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
-@contextmanager
-def recording() -> Iterator[None]:
-    """Records how meta tensors are initialised, so that sharding can give them their values one at a time.
+class _Thread(threading.local):
+    recording = False
 
-    It puts nothing on the meta device, and leaves real tensors alone. The strategy enters it for `configure_model`.
-    """
-    if tracking.thread.recording:
+
+thread = _Thread()
+
+
+@contextmanager
+def modes(note: Callable[[Tensor], None] = lambda tensor: None) -> Iterator[None]:
+    """Records this thread's calls, unless that is done already. `note` is told the meta tensors that they touch."""
+    if thread.recording:
         yield
         return
-    for tensor in tracking.watched_parameters():
-        tracking.notice_edit(tensor)
-    with ExitStack() as stack:
-        transformers = TransformersInit(stack)
-
-        def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-            if tracking.thread.recording:
-                transformers.notice(parent)
-                tracking.watched[id(parent)] = parent
-                if child is not None:
-                    tracking.watched[id(child)] = child
-
-        stack.callback(_finish, tracking.parameter_hook())
-        stack.enter_context(nn.modules.module.register_module_module_registration_hook(on_module))
-        stack.enter_context(seeds.following_saved_states())
-        stack.enter_context(_AboveDispatcher())
-        stack.enter_context(_Operators())
-        tracking.thread.recording = True
-        transformers.install()
-        yield
+    with _AboveDispatcher(note), _Operators():
+        thread.recording = True
+        try:
+            yield
+        finally:
+            thread.recording = False
 
 
-def _finish(hook: tracking.ParameterHook) -> None:
-    """Takes the hook only to keep it registered until now."""
-    tracking.thread.recording = False
-    for tensor in tracking.watched_parameters():
-        tracking.stamp(tensor)
-    history.forget_borrowed()
+def whole_of(tensor: Tensor) -> Tensor | None:
+    """The plain meta tensor that carries this one's history: itself or, for a DTensor, one of the global shape."""
+    if not isinstance(tensor, DTensor):
+        return tensor if history.has_own_storage(tensor) else None
+    if WHOLE not in vars(tensor):
+        local = local_tensor(tensor)
+        whole = getattr(local.untyped_storage(), WHOLE, None)
+        if whole is None and all(placement.is_replicate() for placement in tensor.placements):
+            whole = local
+        if whole is None or (whole.shape, whole.dtype) != (tensor.shape, tensor.dtype):
+            with history.real_tensors():
+                whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        vars(tensor)[WHOLE] = whole
+    return vars(tensor)[WHOLE]
 
 
 def _direct_caller() -> FrameType:
@@ -80,6 +79,10 @@ def _direct_caller() -> FrameType:
 class _AboveDispatcher(TorchFunctionMode):
     """Catches what never reaches an operator: Python data, and initialisers that skip meta tensors."""
 
+    def __init__(self, note: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._note = note
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (Tensor.__getitem__, Tensor.__setitem__) and args[0].is_meta:
@@ -87,6 +90,9 @@ class _AboveDispatcher(TorchFunctionMode):
         elif func == dispatch_private.SET_DATA and _is_meta(args[0]) and not args[1].is_meta:
             args = (args[0], args[1].to("meta"))
         result = func(*args, **kwargs)
+        for each in (*args[:1], *(result if isinstance(result, tuple) else [result])):
+            if type(each) in (Tensor, nn.Parameter) and each.is_meta:
+                self._note(each)
         if func in _FROM_DATA and result.is_meta:
             data = args[1:] if func is Tensor.new_tensor else args
             if not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((data, kwargs))):

@@ -1,95 +1,125 @@
-"""Keeps a parameter linked to its history once the recording has ended.
+"""Decides what is recorded: all that happens inside `recording()`, and afterwards all that is done to its tensors.
 
-An edit that nothing recorded must be refused, so a parameter is stamped with its version counter. And
-`parallelize_module` replaces a parameter by a DTensor, which must inherit the history.
+A meta tensor keeps no trace of an edit, and one made through `.data` does not even raise its version. So when a
+recording ends, its meta tensors get a subclass whose `__torch_function__` records each later call. The results of those
+calls, such as `.data` and views, get it too. `release` gives a tensor its own class back.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_shard._compat import module_private, torch_private
-from lightning_shard.meta_init import history
+from lightning_shard._compat import init_private, module_private
+from lightning_shard._compat.torch_private import own_parameters, tree_leaves
+from lightning_shard.meta_init import history, recorder, seeds
+from lightning_shard.meta_init.recorder import thread, whole_of
+from lightning_shard.meta_init.transformers_init import TransformersInit
 
-EDITED = "it was edited, cast or sent to another process after its initialisation had been recorded"
-# The attribute, of a DTensor or of its local storage, that holds the meta tensor of the global shape.
-WHOLE = "_lightning_shard_whole"
-_VERSION = "_lightning_shard_version"
-
-
-class _Thread(threading.local):
-    recording = False
-
-
-thread = _Thread()
-# The modules that recordings have built or changed. Their parameters cannot be listed directly: a weak reference to a
-# tensor would forbid `torch.utils.swap_tensors`.
-watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+# The modules that recordings have built or changed. A copied parameter may be seen nowhere else.
+_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_own_classes: dict[type, type] = {}  # from each subclass that records, to the class that it stands in for
+_spent_hooks: list[RemovableHandle] = []
 
 
-def watched_parameters() -> Iterator[Tensor]:
-    """The meta parameters in and below the watched modules."""
-    waiting, seen = list(watched.values()), set()
+@contextmanager
+def recording() -> Iterator[None]:
+    """Records how meta tensors are initialised, so that sharding can give them their values one at a time.
+
+    It puts nothing on the meta device, and leaves real tensors alone. The strategy enters it for `configure_model`.
+    """
+    if thread.recording:
+        yield
+        return
+    for tensor in _tensors_of_modules():
+        release(tensor)
+    earlier = set(_modules)
+    with ExitStack() as stack:
+        transformers = TransformersInit(stack)
+
+        def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+            if thread.recording:
+                transformers.notice(parent)
+                _modules.update({id(module): module for module in (parent, child) if module is not None})
+
+        def note(tensor: Tensor) -> None:
+            # `torch.utils.swap_tensors` refuses a parameter that has a weak reference, or a live view.
+            (parameters if isinstance(tensor, nn.Parameter) else others)[id(tensor)] = tensor
+
+        parameters: dict[int, Tensor] = {}
+        others: MutableMapping[int, Tensor] = weakref.WeakValueDictionary()
+        stack.callback(_finish, [parameters, others], parameter_hook())
+        stack.enter_context(nn.modules.module.register_module_module_registration_hook(on_module))
+        stack.enter_context(seeds.counting(lambda: any(tensor.is_meta for tensor in _tensors_of_modules(earlier))))
+        stack.enter_context(recorder.modes(note))
+        transformers.install()
+        yield
+
+
+def _finish(touched: list[Mapping[int, Tensor]], hook: ParameterHook) -> None:
+    """Takes the hook only to keep it registered until now."""
+    for tensor in [*_tensors_of_modules(), *(tensor for table in touched for tensor in table.values())]:
+        follow(tensor)
+    history.forget_borrowed()
+
+
+def _tensors_of_modules(skipped: Container[Any] = ()) -> Iterator[Tensor]:
+    waiting = [module for key, module in _modules.items() if key not in skipped]
+    seen = set()
     while waiting:
         module = waiting.pop()
-        if module is None or id(module) in seen:
-            continue
-        seen.add(id(module))
-        waiting += module_private.own_children(module).values()
-        for tensor in torch_private.own_parameters(module).values():
-            if tensor is not None and tensor.is_meta and not nn.parameter.is_lazy(tensor):
-                yield tensor
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            waiting += module_private.own_children(module).values()
+            tensors = [*own_parameters(module).values(), *module_private.own_buffers(module).values()]
+            yield from (tensor for tensor in tensors if tensor is not None)
 
 
-def stamp(tensor: Tensor) -> None:
-    """Notes the tensor's version once nothing records it, so that a later edit is refused instead of lost."""
-    whole = whole_of(tensor)
-    if not thread.recording and whole is not None and history.view_of(whole).step.gap is None:  # type: ignore[union-attr]
-        vars(tensor)[_VERSION] = torch_private.version_of(tensor)
-
-
-def notice_edit(tensor: Tensor) -> None:
-    """Marks the value as unknown if the tensor has been edited, or given another storage, since it was stamped."""
-    version, whole = vars(tensor).pop(_VERSION, None), whole_of(tensor)
-    if version is None or whole is None:
+def follow(tensor: Tensor) -> None:
+    """Has later calls on a meta tensor recorded. Inside a recording they are anyway."""
+    if thread.recording or type(tensor) in _own_classes or nn.parameter.is_lazy(tensor):
         return
-    step = history.view_of(whole).step
-    if version != torch_private.version_of(tensor) or (step is not None and step.gap == history.UNRECORDED):
-        history.set_step(whole, history.Step(gap=EDITED))
-    else:
-        stamp(tensor)
+    if tensor.is_meta and whole_of(tensor) is not None:
+        tensor.__class__ = _recording_subclass(type(tensor))
 
 
-def forget(tensor: Tensor) -> None:
-    whole = whole_of(tensor) if tensor.is_meta else None
-    if whole is not None:
-        history.forget(whole)
-    vars(tensor).pop(WHOLE, None)
-    vars(tensor).pop(_VERSION, None)
+def release(tensor: Tensor) -> None:
+    if (own := _own_classes.get(type(tensor))) is not None:
+        # `nn.Parameter(x)` does not make a Parameter of a subclass. It only marks it as one.
+        tensor.__class__ = nn.Parameter if own is Tensor and init_private.unmark_parameter(tensor) else own
 
 
-def whole_of(tensor: Tensor) -> Tensor | None:
-    """The plain meta tensor that carries this one's history: itself or, for a DTensor, one of the global shape."""
-    if not isinstance(tensor, DTensor):
-        return tensor if history.has_own_storage(tensor) else None
-    if WHOLE not in vars(tensor):
-        local = torch_private.local_tensor(tensor)
-        whole = getattr(local.untyped_storage(), WHOLE, None)
-        if whole is None and all(placement.is_replicate() for placement in tensor.placements):
-            whole = local
-        if whole is None or (whole.shape, whole.dtype) != (tensor.shape, tensor.dtype):
-            with history.real_tensors():
-                whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        vars(tensor)[WHOLE] = whole
-    return vars(tensor)[WHOLE]
+@functools.cache
+def _recording_subclass(own: type) -> type:
+    def __torch_function__(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # For the call, the arguments have their own classes: torch and those classes behave as they always do.
+        followed = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) in _own_classes}
+        for tensor in followed.values():
+            tensor.__class__ = _own_classes[type(tensor)]
+        result = None
+        try:
+            with recorder.modes():
+                result = func(*args, **(kwargs or {}))
+            return result
+        finally:
+            for tensor in followed.values():
+                tensor.__class__ = _recording_subclass(type(tensor))
+            for leaf in tree_leaves(result):
+                if isinstance(leaf, Tensor):
+                    follow(leaf)
+
+    members = {"__slots__": (), "__torch_function__": classmethod(__torch_function__)}
+    subclass = type(f"Recorded{own.__name__}", (own,), members)
+    _own_classes[subclass] = own
+    return subclass
 
 
 class ParameterHook:
@@ -105,9 +135,6 @@ class ParameterHook:
         weakref.finalize(self, _remove_spent_hooks, handle).atexit = False
 
 
-_spent: list[RemovableHandle] = []
-
-
 def parameter_hook() -> ParameterHook:
     """The one hook of the process, registered now if need be. Hold it while recording."""
     hook = next(iter(history.kept_alive), None)
@@ -118,22 +145,18 @@ def parameter_hook() -> ParameterHook:
 
 
 def _remove_spent_hooks(*handles: RemovableHandle) -> None:
-    _spent.extend(handles)
+    _spent_hooks.extend(handles)
     # The garbage collector may call this while torch loops over its hooks, and a removal would make that loop raise.
     # The hook then stays, idle, until the next one is made.
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not nn.Module.register_parameter.__code__:
         frame = frame.f_back
-    while _spent and frame is None:
-        _spent.pop().remove()
+    while _spent_hooks and frame is None:
+        _spent_hooks.pop().remove()
 
 
 def _on_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
     if thread.recording:
-        watched[id(module)] = module
-    elif isinstance(new, DTensor) and new.is_meta:
-        old = torch_private.own_parameters(module).get(name)
-        if old is not None and old.is_meta and old.shape == new.shape:
-            notice_edit(old)
-            vars(new)[WHOLE] = whole_of(old)
-            stamp(new)
+        _modules[id(module)] = module
+    elif isinstance(new, DTensor) and type(own_parameters(module).get(name)) in _own_classes:
+        follow(new)  # `parallelize_module` has made it of a tensor that was followed

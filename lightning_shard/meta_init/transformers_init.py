@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_shard._compat import transformers_private
-from lightning_shard.meta_init import tracking
+from lightning_shard.meta_init.recorder import thread
 
 
 class TransformersInit:
@@ -31,7 +31,7 @@ class TransformersInit:
             return
 
         def init_weights(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if tracking.thread.recording and _initialises_on_meta():
+            if thread.recording and _initialises_on_meta():
                 transformers_private.require_known_initialisation(model)
                 self._initialise(model)
             return original(model, *args, **kwargs)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_shard import record_init
 from lightning_shard._compat import dispatch_private
 from lightning_shard._compat import init_private as private
-from lightning_shard.meta_init import history, seeds
+from lightning_shard.meta_init import history
 from tests import ranks
 
 
@@ -85,6 +85,12 @@ def test_a_renamed_variable_is_an_error(monkeypatch):
         private.tensor_being_loaded(frame)
 
 
+def test_a_subclass_is_a_parameter_by_its_mark():
+    marked = nn.Parameter(torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {})))
+    assert isinstance(marked, nn.Parameter) and private.unmark_parameter(marked)
+    assert not isinstance(marked, nn.Parameter) and not private.unmark_parameter(marked)
+
+
 def test_the_default_generator_is_told_from_a_copy():
     assert private.is_default_generator(torch.default_generator)
     assert not private.is_default_generator(torch.default_generator.clone_state())
@@ -93,7 +99,6 @@ def test_the_default_generator_is_told_from_a_copy():
 def test_each_seeding_is_a_new_object_and_nothing_else_is():
     torch.manual_seed(-3)
     first = private.last_seeding()
-    assert private.seed_of(first) == torch.initial_seed()
     torch.rand(1)
     torch.set_rng_state(torch.get_rng_state())
     torch.Generator().manual_seed(1)
@@ -103,11 +108,8 @@ def test_each_seeding_is_a_new_object_and_nothing_else_is():
 
 
 def test_a_moved_record_of_seeding_is_an_error(monkeypatch):
-    with pytest.raises(RuntimeError, match="no variable 'seed'"):
-        private.seed_of(lambda: None)
     monkeypatch.setattr(torch.xpu, "_lazy_seed_tracker", SimpleNamespace())
     with pytest.raises(RuntimeError, match="last seeding"):
         private.last_seeding()
-    monkeypatch.setattr(seeds, "_counts", seeds._Counts())
     with record_init(), torch.random.fork_rng():
         nn.Linear(1, 1)

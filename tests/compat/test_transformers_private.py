@@ -132,10 +132,8 @@ def test_from_pretrained_and_the_switch_are_noticed(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("move", "cause"),
     [
-        (lambda patch: patch.setattr(private, "INITIALISED_MARK", "_renamed"), "does not set _renamed"),
         (lambda patch: patch.setattr(private, "model_base", lambda: None), "is not in transformers.modeling_utils"),
         (lambda patch: patch.delattr(transformers.PreTrainedModel, "from_pretrained"), "has no from_pretrained"),
-        (lambda patch: patch.setattr(transformers.PreTrainedModel, "post_init", lambda self: None), "not call init_w"),
     ],
 )
 def test_a_moved_name_stops_a_meta_model_but_not_a_real_one(monkeypatch, move, cause):

@@ -1,5 +1,7 @@
 import copy
 import gc
+import pickle
+import warnings
 import weakref
 
 import pytest
@@ -9,7 +11,7 @@ import torchmetrics
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.init import orthogonal_
 
@@ -96,12 +98,14 @@ def test_recorded_models_are_initialised_like_eager_ones(family):
     assert_like_eager(values(recorded(FAMILIES[family])), FAMILIES[family])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_unrecorded_models_fall_back_on_their_initialisers(family):
+def test_an_unrecorded_model_that_is_loaded_gets_its_other_buffers_from_its_initialisers():
+    eager = FAMILIES["llama"]()
     with torch.device("meta"):
-        model = FAMILIES[family]()
-    with pytest.warns(UserWarning, match="outside `configure_model`"):
-        assert_like_eager(values(model), FAMILIES[family])
+        model = FAMILIES["llama"]()
+    for name, parameter in model.named_parameters():
+        set_source(parameter, eager.get_parameter(name).detach())
+    with pytest.warns(UserWarning, match="buffers .* outside `configure_model`"):
+        torch.testing.assert_close(values(model), tensors(eager), rtol=0, atol=0)
 
 
 def test_initialisers_that_skip_meta_tensors_are_replayed():
@@ -255,71 +259,116 @@ def test_every_unwritten_tensor_is_named():
     assert "configure_model" in message
 
 
-@pytest.mark.parametrize("edit", [lambda layer: nn.init.zeros_(layer.weight), lambda layer: layer.half()])
-def test_an_edit_after_the_recording_is_refused(edit):
-    model = recorded(lambda: nn.Linear(2, 2, bias=False))
-    edit(model)
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        nn.init.eye_(self.layer.weight)
+        self.layer.bias.data = memory = torch.zeros(3)
+        self.register_buffer("scale", torch.ones(3))
+        rows = self.layer.weight.data.unbind()
+        self.aliases = lambda: (memory, rows)  # where no search of the module finds them
+
+
+EDITS = {
+    "data": lambda model: model.layer.bias.data.fill_(-4.6),
+    "a view's data": lambda model: model.layer.weight[1].data.add_(2),
+    "assigned data": lambda model: setattr(model.layer.bias, "data", torch.arange(3.0)),
+    "a new parameter": lambda model: setattr(model.layer, "bias", nn.Parameter(model.scale * 3)),
+    "nn.init": lambda model: nn.init.constant_(model.layer.weight, 0.5),
+    "a buffer": lambda model: model.scale.mul_(7),
+    "the state dict": lambda model: model.state_dict()["layer.bias"].data.copy_(torch.arange(3.0)),
+    "load_state_dict": lambda model: model.load_state_dict({"scale": torch.arange(3.0)}, strict=False),
+    "the tensor that was assigned": lambda model: model.aliases()[0].add_(5),
+    "a row from the build": lambda model: model.aliases()[1][2].data.fill_(3),
+    "a cast": lambda model: model.half(),
+    "a copy": lambda model: setattr(model, "twin", copy.deepcopy(model.layer)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_after_the_recording_is_followed(edit):
+    model, eager = recorded(Aliased), Aliased()
+    for each in (model, eager):
+        EDITS[edit](each)
+    torch.testing.assert_close(values(model), tensors(eager), rtol=0, atol=0)
+    assert {name: type(tensor) for name, tensor in tensors(model).items()} == {
+        name: type(tensor) for name, tensor in tensors(eager).items()
+    }
+
+
+def test_random_edits_after_the_recording_and_between_recordings_are_followed():
+    model = recorded(lambda: nn.Linear(30, 30))
+    nn.init.trunc_normal_(model.weight, mean=5.0, a=4.5, b=6.0)
+    alias = model.bias.data
     with recording():
-        pass
-    assert "weight: it was edited" in refusal(model)
+        alias.uniform_(2, 3)
+    alias.neg_()
+    found = values(model)
+    assert 4.5 <= found["weight"].min() < 4.6 and -3 <= found["bias"].min() < found["bias"].max() <= -2
+
+
+def test_an_unrecorded_parameter_is_refused_until_all_of_it_is_written():
+    model = nn.Linear(2, 2, device="meta")
+    model.bias.data.fill_(-4.6)
+    assert "weight, bias: it was built on the meta device where" in refusal(model)
     set_source(model.weight, torch.ones(2, 2))
-    assert values(model)["weight"].eq(1).all()
+    model.weight.data[0].mul_(3)
+    model.bias.data.fill_(-4.6)
+    torch.testing.assert_close(
+        values(model), {"weight": torch.tensor([[3.0, 3], [1, 1]]), "bias": torch.full([2], -4.6)}
+    )
 
 
-class ResetsItsChildren(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.head, self.other = nn.Embedding(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
-        self.head.weight = self.embedding.weight
-        self.gain = nn.Parameter(torch.empty(4))
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        nn.init.constant_(self.head.weight, 2.0)
-        self.other.weight.data.zero_()
-        self.gain.data = torch.arange(4.0)
+def test_a_model_that_is_reset_in_a_recording_is_followed_from_then_on():
+    model = nn.Linear(2, 2, device="meta")
+    with recording():
+        model.reset_parameters()
+    model.bias.data.fill_(2)
+    assert values(model)["bias"].tolist() == [2, 2]
 
 
-def test_fallback_lets_a_parent_override_and_spares_real_tensors():
-    with torch.device("meta"):
-        model = ResetsItsChildren()
-    model.other = nn.Linear(4, 4)
-    before = model.other.weight.detach().clone()
-    with pytest.warns(UserWarning, match="3 tensors"):
-        found = values(model)
-    assert found["embedding.weight"].eq(2).all()
-    assert found["gain"].tolist() == [0, 1, 2, 3]
-    assert torch.equal(model.other.weight, before)
+def test_a_pickled_model_is_refused():
+    assert "weight, scale" in refusal(pickle.loads(pickle.dumps(recorded(with_buffer))))
 
 
-class WritesThroughData(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(2, 2)
-        self.start_at_zero()
-
-    def start_at_zero(self):
-        self.layer.weight.data.zero_()
-
-
-class ReplacesAWeight(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(2, 2)
-        self.layer.weight = nn.Parameter(torch.eye(2))
-
-
-def edited_from_outside():
-    model = nn.ModuleDict({"layer": nn.Linear(2, 2)})
-    nn.init.zeros_(model.layer.weight)
+def with_buffer():
+    model = nn.Linear(2, 2, bias=False)
+    model.register_buffer("scale", torch.ones(2))
     return model
 
 
-@pytest.mark.parametrize("build", [WritesThroughData, ReplacesAWeight, edited_from_outside])
-def test_fallback_refuses_what_the_initialisers_do_not_explain(build):
-    with torch.device("meta"):
-        model = build()
-    assert "layer.weight" in refusal(model)
+class LeavesItToReset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.known, self.real = nn.Linear(4, 4), nn.Linear(4, 4, device="cpu")
+        nn.init.constant_(self.known.bias, 3.0)
+        self.gain, self.shift = nn.Parameter(torch.empty(4)), nn.Parameter(torch.empty(4))
+
+    def reset_parameters(self):
+        self.gain.data = torch.arange(4.0)
+        self.shift.data.copy_(self.known.bias)
+        self.known.bias.data.zero_()
+        self.real.weight.data.zero_()
+
+
+def test_reset_parameters_fills_what_the_build_left_unwritten_and_nothing_else():
+    model = recorded(LeavesItToReset)
+    found = values(model)
+    assert found["gain"].tolist() == [0, 1, 2, 3] and found["shift"].tolist() == [3] * 4
+    assert found["known.bias"].tolist() == [3] * 4 and model.real.weight.all()
+
+
+def test_an_assigned_reset_parameters_is_pointed_out_and_counts_once_it_is_called():
+    model = recorded(lambda: nn.Embedding(64, 64))
+    model.reset_parameters = lambda: nn.init.normal_(model.weight, std=0.02)
+    model.reset_parameters()
+    with pytest.warns(UserWarning, match=r"\(Embedding, ...\) were assigned a `reset_parameters`"):
+        assert values(model)["weight"].std() == pytest.approx(0.02, rel=0.1)
+    set_source(model.weight, torch.ones(64, 64))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        values(model)
 
 
 def tensor_parallel_values():
@@ -357,6 +406,16 @@ def tensor_parallel_values():
     for name, parameter in model.named_parameters():
         set_source(parameter, whole[name])
     torch.testing.assert_close(values(parallelize_module(model, mesh, styles)), whole)
+
+    for model in (
+        parallelize_module(recorded(build), mesh, styles),
+        recorded(lambda: parallelize_module(build(), mesh, styles)),
+    ):
+        model[0].bias.data.fill_(2)
+        model[1].weight.data.mul_(2)
+        expected = {**whole, "0.bias": torch.full([5], 2.0), "1.weight": 2 * whole["1.weight"]}
+        torch.testing.assert_close(values(model), expected)
+        assert {type(parameter) for parameter in model.parameters()} == {DTensor}
 
 
 def test_history_follows_parameters_into_dtensors():

@@ -42,7 +42,7 @@ def test_seeding_again_and_own_generators_repeat_values():
 
 
 @pytest.mark.parametrize("drawn_before", [0, 1, 623, 624, 625])
-def test_recording_leaves_the_random_stream_alone(drawn_before):
+def test_a_recording_that_leaves_no_meta_model_leaves_the_random_stream_alone(drawn_before):
     def stream(between):
         torch.manual_seed(3)
         torch.rand(drawn_before)
@@ -51,7 +51,7 @@ def test_recording_leaves_the_random_stream_alone(drawn_before):
 
     def build():
         with recording(), torch.device("meta"):
-            nn.Linear(4, 4)
+            nn.Linear(4, 4).to_empty(device="cpu")
 
     assert torch.equal(stream(build), stream(lambda: None))
 

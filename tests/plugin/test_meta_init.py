@@ -103,15 +103,14 @@ def check_other_ways_to_build():
             optimizer.step()
         assert_close(full_state_dict(model), expected, **FP32)
 
-        with torch.device("meta"):
+        with record_init(), torch.device("meta"):
             module = Module(Net())
-        with pytest.warns(UserWarning, match="outside `configure_model`"):
-            trainer(strategy(stage), max_epochs=0).fit(module, loader(batches(1)))
-        weights = full_state_dict(module.net)
-        assert weights["blocks.0.norm.weight"].eq(1).all() and 0.2 < weights["stem.weight"].abs().max() <= 7**-0.5
+        module.net.head.bias.data.fill_(-4.6)
+        trainer(strategy(stage), max_epochs=0).fit(module, loader(batches(1)))
+        assert full_state_dict(module.net)["head.bias"].eq(-4.6).all()
 
 
-def test_init_module_a_plain_loop_and_an_unrecorded_model():
+def test_init_module_a_plain_loop_and_an_edit_after_the_build():
     ranks.run(2, check_other_ways_to_build)
 
 
