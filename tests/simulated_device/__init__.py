@@ -1,4 +1,4 @@
-"""A simulated `cuda` device and `nccl` backend for the CPU build of torch, with a checker for races.
+"""A simulated `cuda` device and `nccl` backend for machines without a GPU, with a checker for races.
 
 The device type is `cuda` itself, so `is_cuda`, CUDA's autocast, autograd's device thread and Lightning's accelerator
 are the real code, and the package runs unchanged. Work runs at once with the CPU's kernels, so no result depends on

@@ -26,8 +26,8 @@ def _compiler():
 
 def obstacle():
     """Why the device cannot be simulated here, or None."""
-    if any((_torch_folder() / "lib" / name).exists() for name in ("libtorch_cuda.so", "libtorch_hip.so")):
-        return "The simulated device needs a CPU build of torch."
+    if (_torch_folder() / "lib" / "libtorch_hip.so").exists():
+        return "The simulated device needs a CPU or a CUDA build of torch."
     if _compiler() is None:
         return "The simulated device needs a C++ compiler. Install g++, or name another in CXX."
     return None

@@ -44,10 +44,10 @@ def install(devices):
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download kernels for a real GPU
     library.set_listener(_listen)
     atexit.register(library.set_listener, None)
+    library.install(devices)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that kernels are overridden
         cuda_operators.install()
-    library.install(devices)
     torch_cuda.install(library, devices)
     nccl.install()
     if importlib.util.find_spec("triton"):

@@ -76,6 +76,9 @@ def install():
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     vars(dist.distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
     dist.distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
+    if hasattr(dist.distributed_c10d, "_register_nccl_backend"):  # torch 2.16 would choose another class
+        dist.distributed_c10d._NCCL_LEGACY_AVAILABLE = True
+        dist.distributed_c10d._register_nccl_backend(use_legacy=True)
     torch._C._nccl_version = lambda: 2 << 32 | 28 << 16  # 2.28.0
     torch._C._nccl_version_suffix = bytes
     dist.ProcessGroupGloo._Options.__deepcopy__ = _copy_options

@@ -1,4 +1,4 @@
-// The device type "cuda" for a build of torch that has none: its memory, streams and events.
+// The device type "cuda" without a GPU: its memory, streams and events.
 // Nothing is judged here. Each allocation, dependency and wait is reported to checker.py.
 #pragma once
 
