@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
+from lightning_shard.checkpoint.convert import to_dcp, to_ours
 from lightning_shard.checkpoint.errors import CheckpointError, printable, readable_size, some
 from lightning_shard.checkpoint.summary import render, summarise
 from lightning_shard.engine.plan.settings import DTYPES
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("plan", "work out a rank's memory under DDP and at each stage", planning.add_arguments, planning.run),
         ("inspect", "show what a checkpoint holds and whether it is complete", _inspect_arguments, _inspect),
         ("export", "write a checkpoint as one Lightning file or as safetensors", _export_arguments, _export),
+        ("convert", "bring a run over from FSDP or DeepSpeed, or back to FSDP2", _convert_arguments, _convert),
     ):
         command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         add_arguments(command)
@@ -127,6 +129,20 @@ def _export(args: argparse.Namespace) -> int:
     if exported.left_out:
         lines.append(f"left out {some(map(str, exported.left_out))}")
     print(*map(printable, [*lines, *exported.notes]), sep="\n")
+    return 0
+
+
+def _convert_arguments(parser: argparse.ArgumentParser) -> None:
+    _source_arguments(parser)
+    parser.add_argument("out", metavar="OUT", help="the folder to write, which must not exist")
+    parser.add_argument(
+        "--to", choices=("sharded", "dcp"), default="sharded", help="ours (default), or ModelParallelStrategy's format"
+    )
+
+
+def _convert(args: argparse.Namespace) -> int:
+    (to_dcp if args.to == "dcp" else to_ours)(args.path, args.out, args.weights_only)
+    print(printable(f"wrote {args.out}"))
     return 0
 
 

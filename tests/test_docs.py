@@ -44,7 +44,9 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
 
 
-@pytest.mark.parametrize(("command", "page"), [("plan", "planner"), ("inspect", "export"), ("export", "export")])
+@pytest.mark.parametrize(
+    ("command", "page"), [("plan", "planner"), ("inspect", "export"), ("export", "export"), ("convert", "checkpoints")]
+)
 def test_every_flag_is_described(command, page, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

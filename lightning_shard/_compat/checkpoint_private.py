@@ -18,6 +18,7 @@ STORAGE_INFO_NAME = ("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 MEMORY_FORMAT_NAME = (metadata.__name__, "_MEM_FORMAT_ENCODING")
 LAYOUT_NAME = ("torch.serialization", "_get_layout")
 REBUILD_TENSOR = ("torch._utils", "_rebuild_tensor_v2")
+REBUILD_SUBCLASS = ("torch._tensor", "_rebuild_from_type_v2")
 STORAGE_DTYPES = {("torch", name): dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()}
 TENSOR_REBUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     REBUILD_TENSOR: torch._utils._rebuild_tensor_v2,

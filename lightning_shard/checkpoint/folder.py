@@ -27,6 +27,7 @@ from lightning_shard.checkpoint.version import check_stamp, stamp
 METADATA = ".metadata"
 MARKER = "lightning_shard.json"
 DATA_SUFFIX = ".distcp"
+LIGHTNING_META = "meta.pt"  # In a folder of Lightning's own strategies: all but the weights and the optimizers.
 
 # How long a network file system may take to show what another host wrote. NFS keeps a file's size for up to a minute.
 _SECONDS_FOR_A_NAME, _SECONDS_FOR_A_SIZE = 6, 70
@@ -45,9 +46,29 @@ def check_replaceable(target: Location) -> None:
         )
 
 
+def foreign_writer(folder: Location) -> str | None:
+    """Which of Lightning's own sharding strategies has written the folder, if any."""
+    names = folder.names()
+    if LIGHTNING_META in names and METADATA in names:
+        return "ModelParallelStrategy or FSDPStrategy"
+    inner = folder / "checkpoint"
+    if inner.name in names and inner.is_folder() and any(name.endswith("_states.pt") for name in inner.names()):
+        return "DeepSpeed"
+    return None
+
+
+def refuse_foreign(folder: Location) -> None:
+    if writer := foreign_writer(folder):
+        raise CheckpointError(
+            f"{folder} is a checkpoint of {writer}. To go on with its run, convert it: "
+            f"lightning-shard convert {folder} converted.ckpt"
+        )
+
+
 def read_version(folder: Location) -> int:
     names = folder.names()
     if MARKER not in names:
+        refuse_foreign(folder)
         if inside := [name for name in names if name.endswith(".ckpt")]:
             raise CheckpointError(f"{folder} is a folder of checkpoints. Name one of them: {some(inside)}.")
         raise CheckpointError(f"{folder} is not a sharded checkpoint of lightning-shard: it has no {MARKER}.")

@@ -5,12 +5,13 @@ Its form is that of `torch.distributed.checkpoint`. Nothing else in the package 
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import math
 import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,6 +49,10 @@ class Entry(NamedTuple):
     shape: Index
     dtype: torch.dtype
     chunks: Sequence[Chunk]
+
+
+# By name: the tensors, the places of the other values, and the keys that lead to each in the saved dict.
+_Parsed = tuple[dict[str, Entry], dict[str, Span], dict[str, tuple[str | int, ...]]]
 
 
 @dataclass
@@ -145,6 +150,7 @@ def _allowed_names() -> dict[tuple[str, str], Any]:
         "BytesStorageMetadata",
         "ChunkStorageMetadata",
         "TensorProperties",
+        "StorageMeta",
     )
     return {
         **{(dcp.__name__, name): Record for name in records},
@@ -152,6 +158,7 @@ def _allowed_names() -> dict[tuple[str, str], Any]:
         MEMORY_FORMAT_NAME: int,
         ("builtins", "getattr"): lambda *_: None,  # How early releases of Python 3.11 pickle that enum.
         LAYOUT_NAME: str,
+        **dict.fromkeys([("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")], lambda *_: None),
         ("torch", "Size"): tuple,
     }
 
@@ -165,26 +172,47 @@ def decode(data: bytes, label: object, wary: bool = False) -> Contents:
         raise CheckpointError(f"{label} is damaged: it does not match its checksum.")
     if wary:
         check_pickle(io.BytesIO(body), label)
-    try:
-        metadata = restricted_unpickler(io.BytesIO(body), _allowed_names()).load().state
-        spans = {
-            (key.state["fqn"], key.state.get("offset")): _span(**place.state)
-            for key, place in metadata["storage_data"].items()
-        }
-        tensors = {}
-        for name, item in metadata["state_dict_metadata"].items():
-            if name != OUTLINE:
-                boxes = [(box.state["offsets"], box.state["sizes"]) for box in item.state["chunks"]]
-                chunks = [Chunk(corner, size, spans[name, corner]) for corner, size in boxes]
-                tensors[name] = _checked(name, Entry(item.state["size"], item.state["properties"].state[0], chunks))
-        contents = Contents(tensors, spans[OUTLINE, None])
-        if uncovered := contents.uncovered():
-            raise ValueError(f"parts of {uncovered[0]} are not listed")
+    with _parsing(label):
+        tensors, objects, _ = _parse(body)
+        contents = Contents(tensors, objects[OUTLINE])
         if wary and (misplaced := contents.misplaced()):
             raise ValueError(f"it misplaces {misplaced[0]}")
+    return contents
+
+
+def decode_foreign(data: bytes, label: object) -> _Parsed:
+    """An index that torch has written."""
+    check_pickle(io.BytesIO(data), label)
+    with _parsing(label):
+        return _parse(data)
+
+
+@contextlib.contextmanager
+def _parsing(label: object) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise CheckpointError(f"{label} is truncated or damaged: {error}") from error
-    return contents
+
+
+def _parse(data: bytes) -> _Parsed:
+    metadata = restricted_unpickler(io.BytesIO(data), _allowed_names()).load().state
+    spans = {
+        (key.state["fqn"], key.state.get("offset")): _span(**place.state)
+        for key, place in metadata["storage_data"].items()
+    }
+    tensors = {}
+    objects = {}
+    for name, item in metadata["state_dict_metadata"].items():
+        if item.state is None:
+            objects[name] = spans[name, None]
+            continue
+        boxes = [(box.state["offsets"], box.state["sizes"]) for box in item.state["chunks"]]
+        chunks = [Chunk(corner, size, spans[name, corner]) for corner, size in boxes]
+        tensors[name] = _checked(name, Entry(item.state["size"], item.state["properties"].state[0], chunks))
+        if not _is_covered(tensors[name]):
+            raise ValueError(f"parts of {name} are not listed")
+    return tensors, objects, metadata["planner_data"]
 
 
 def _checked(name: object, entry: Entry) -> Entry:

@@ -21,7 +21,7 @@ from lightning_shard.checkpoint.version import stamped
 from lightning_shard.engine.params.delivery import stand_in
 from lightning_shard.engine.plan.components import components_of, is_flattenable, rebuilt
 from lightning_shard.progress import progress
-from lightning_shard.values import ShardedValue
+from lightning_shard.values import ShardedValue, StoredValue
 
 # In the outline, (MARK, name, whether it was sharded) stands where a tensor belongs.
 MARK = "lightning_shard.tensor"
@@ -217,6 +217,7 @@ def _write_file(part: Part, file: Location, target: Location) -> tuple[dict[str,
 
 def _on_its_own(box: Tensor, dtype: torch.dtype) -> Tensor:
     """`box` on the host, contiguous, over a storage that holds nothing else: `torch.save` writes whole storages."""
+    box = box.whole() if isinstance(box, StoredValue) else box
     box = box.detach().resolve_conj().resolve_neg().to("cpu", dtype).contiguous()
     start = int(box.storage_offset()) * box.element_size()
     storage = box.untyped_storage()[start : start + box.nbytes]

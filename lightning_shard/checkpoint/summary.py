@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_shard.checkpoint.errors import CheckpointError, printable, readable_size
 from lightning_shard.checkpoint.files import Location, PathLike
+from lightning_shard.checkpoint.folder import refuse_foreign
 from lightning_shard.checkpoint.tree import dotted, nodes_of, tie_key
 from lightning_shard.checkpoint.unpickling import Trust
 from lightning_shard.checkpoint.verified import opened, weights_of
@@ -25,6 +26,8 @@ def summarise(path: PathLike, weights_only: Trust = "skip", verify: bool = False
     if not location.exists():
         raise FileNotFoundError(f"{location} does not exist.")
     is_sharded = location.is_folder()
+    if is_sharded:
+        refuse_foreign(location)  # It is not incomplete, which would invite deleting it.
     sizes = location.file_sizes() if is_sharded else {location.name: location.size()}
     problems: list[str] = []
     checkpoint: Mapping[str, Any] = {}

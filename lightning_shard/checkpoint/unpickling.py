@@ -12,9 +12,10 @@ from typing import IO, Any, Literal
 
 import torch
 
-from lightning_shard._compat.checkpoint_private import TENSOR_REBUILDERS
+from lightning_shard._compat.checkpoint_private import REBUILD_SUBCLASS, TENSOR_REBUILDERS
 from lightning_shard.checkpoint.errors import CheckpointError
 from lightning_shard.checkpoint.limits import reading
+from lightning_shard.checkpoint.tree import dotted, nodes_of
 
 # Lightning's `weights_only`, or "skip": an object of a foreign class is read as an inert `Skipped`.
 Trust = bool | Literal["skip"] | None
@@ -42,8 +43,25 @@ def is_skipped(value: object) -> bool:
     return issubclass(value if isinstance(value, type) else type(value), Skipped)
 
 
+def refuse_skipped(checkpoint: Any, label: object, other_remedy: str = "") -> None:
+    """For a checkpoint that is about to be copied."""
+    for keys, node in nodes_of(checkpoint, object):
+        if is_skipped(node):
+            raise CheckpointError(
+                f"{dotted(keys)} in {label} is a {node.origin}, and copying it would run that code. Pass --trust to "
+                f"allow that{other_remedy}."
+            )
+
+
+def _without_attributes(rebuild: Callable[..., Any], kind: Any, args: Any, attributes: Any) -> Any:
+    """torch pickles a tensor with attributes, as DeepSpeed's buffers have, in the way of a subclass."""
+    is_plain = getattr(kind, "origin", None) == "torch.Tensor"
+    return rebuild(*args) if is_plain else type("Skipped", (Skipped,), {"origin": ".".join(REBUILD_SUBCLASS)})()
+
+
 _HARMLESS: dict[tuple[str, str], Callable[..., Any]] = {
     **TENSOR_REBUILDERS,
+    REBUILD_SUBCLASS: _without_attributes,
     ("torch", "Size"): torch.Size,
     ("torch", "device"): torch.device,
     ("collections", "Counter"): collections.Counter,

@@ -15,6 +15,7 @@ from lightning_shard._compat import transformers_private
 from lightning_shard._compat.module_private import COMPILED_PREFIX, own_children
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.matching import on_stand_ins, saved_tensors, shape_faults
+from lightning_shard.checkpoint.parameter_names import plain
 from lightning_shard.hub.deferred import Deferred
 from lightning_shard.hub.safetensors_files import is_plain_float
 from lightning_shard.meta_init.history import real_tensors
@@ -80,10 +81,6 @@ def match(module: nn.Module, stored: Mapping[str, Tensor], label: object, load_c
         recast=list(other_kind.values()),
         report=report,
     )
-
-
-def plain(name: str) -> str:
-    return name.replace(COMPILED_PREFIX, "")
 
 
 def uncompiled(module: nn.Module) -> Any:

@@ -22,7 +22,7 @@ from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.full import save_full
 from lightning_shard.checkpoint.tree import KeyPath, dotted, nodes_of, replace_in, tie_key
-from lightning_shard.checkpoint.unpickling import Skipped, Trust, is_skipped
+from lightning_shard.checkpoint.unpickling import Skipped, Trust, is_skipped, refuse_skipped
 from lightning_shard.checkpoint.verified import REMAP_BYTES, Verified, opened, weights_of
 from lightning_shard.checkpoint.version import KEY as VERSION_KEY
 from lightning_shard.checkpoint.version import stamped
@@ -108,14 +108,10 @@ def _save_verified(
 ) -> None:
     if not source.is_folder():  # A folder's values verify what they read.
         verified.verify_all()
+    refuse_skipped(checkpoint, source, ", or --only-weights to leave out all but the weights")
     loaded: dict[Hashable, Tensor] = {}
 
     def load(keys: KeyPath, node: Any) -> Any:
-        if is_skipped(node):
-            raise CheckpointError(
-                f"{dotted(keys)} in {source} is a {node.origin}, and copying it would run that code. Pass --trust "
-                "to allow that, or --only-weights to leave out all but the weights."
-            )
         if not isinstance(node, Tensor):
             return node
         if keys[0] != "state_dict":

@@ -16,10 +16,11 @@ from lightning_shard._compat import transformers_private
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.files import PathLike
 from lightning_shard.checkpoint.matching import saved_tensors
+from lightning_shard.checkpoint.parameter_names import plain
 from lightning_shard.checkpoint.restoring import loading_weights
 from lightning_shard.engine.params.bucket import sharded_param_of
 from lightning_shard.hub import tensor_parallel
-from lightning_shard.hub.conversion import Match, are_equal, match, plain, uncompiled
+from lightning_shard.hub.conversion import Match, are_equal, match, uncompiled
 from lightning_shard.hub.safetensors_files import open_file, open_weights
 from lightning_shard.meta_init.materializer import recording, set_source
 from lightning_shard.values import StoredValue

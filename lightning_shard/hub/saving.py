@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard._compat import transformers_private
-from lightning_shard._compat.module_private import CHECKPOINTED_PREFIX, own_buffers
+from lightning_shard._compat.module_private import own_buffers
 from lightning_shard._compat.torch_private import own_parameters
 from lightning_shard.checkpoint.errors import CheckpointError, Exchange, agreed, exchange_for
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.matching import saved_tensors
+from lightning_shard.checkpoint.parameter_names import plain
 from lightning_shard.engine.comm.control import connect
 from lightning_shard.engine.engine import engine_of
 from lightning_shard.engine.params.bucket import sharded_param_of
@@ -28,7 +29,6 @@ from lightning_shard.engine.params.state_dict import collect
 from lightning_shard.engine.plan.components import is_quantised
 from lightning_shard.engine.plan.settings import DTYPES
 from lightning_shard.hub import lora, safetensors_files
-from lightning_shard.hub.conversion import plain
 from lightning_shard.hub.deferred import Deferred
 from lightning_shard.hub.model_config import CONFIG, fitted_config
 from lightning_shard.meta_init.materializer import Materializer
@@ -102,9 +102,7 @@ class _Weights:
         self._model = model
         self._dtype = dtype
         self._exchange = exchange
-        self._tensors = {
-            plain(name).replace(CHECKPOINTED_PREFIX, ""): tensor for name, tensor in saved_tensors(model).items()
-        }
+        self._tensors = {plain(name): tensor for name, tensor in saved_tensors(model).items()}
         groups: dict[int, list[str]] = defaultdict(list)
         for name, tensor in self._tensors.items():
             sharded = sharded_param_of(tensor)

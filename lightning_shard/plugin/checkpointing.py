@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_shard.checkpoint import folder
+from lightning_shard.checkpoint import folder, parameter_names
 from lightning_shard.checkpoint.errors import CheckpointError, alone, readable_size
 from lightning_shard.checkpoint.files import PathLike
 from lightning_shard.checkpoint.matching import check_fit, check_state
@@ -101,6 +101,7 @@ class TrainerCheckpointing(CheckpointFiles):
         trainer = lightning_private.trainer_of(self.lightning_module)
         if trainer is not None and "optimizer_states" in checkpoint:
             checkpoint = {**checkpoint, rank_state.KEY: self._gather_rank_states(trainer)}
+            checkpoint[parameter_names.KEY] = parameter_names.record(self._module, self.optimizers)
         # After an exception, and before SLURM requeues the job, the process may end at any moment.
         interrupted = self._is_set_up and self._module.trainer.interrupted
         requeued = os.path.basename(filepath).startswith("hpc_ckpt_")
@@ -147,6 +148,7 @@ class TrainerCheckpointing(CheckpointFiles):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # Unlike Lightning's, this leaves the state where the masters are, which with offload is not the device.
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            state = parameter_names.by_position(state, optimizer, self._module, self._loaded_from)
             check_state(optimizer, state, self._loaded_from)
             with loading_state(optimizer, state):
                 optimizer.load_state_dict(state)
