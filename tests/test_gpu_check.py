@@ -182,7 +182,7 @@ def test_the_whole_script_on_two_simulated_gpus(tmp_path):
     rows = [row for section in sections.values() for row in section]
     assert_compared([row for row in rows if "update_error" in row])
     assert {row["left_out"] for row in rows if "left_out" in row} == {
-        "torch has no cuDNN here",
+        "there is no cuDNN here",
         "its kernels need a real GPU",
     }
     assert all(row["raised"] in ("RankFailure", "RanksDiverged") for row in sections["Failures"])

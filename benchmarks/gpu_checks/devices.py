@@ -7,12 +7,14 @@ import os
 import torch
 import torch.distributed as dist
 
+from tests.simulated_device.torch_cuda import PROPERTIES
+
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
 
 def is_real_gpu(device: torch.device | str) -> bool:
-    """The simulated device has the type "cuda" too, but lives in a build of torch without CUDA."""
-    return torch.device(device).type == "cuda" and torch.backends.cuda.is_built()
+    """The simulated device has the type "cuda" too, and only its name tells it apart."""
+    return torch.device(device).type == "cuda" and torch.cuda.get_device_name() != PROPERTIES.name
 
 
 def compile_backend(device: torch.device) -> str:

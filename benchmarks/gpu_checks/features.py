@@ -49,8 +49,8 @@ def models(device: torch.device) -> Iterator[Check]:
         for frozen in (False, True):
             for stage in (2, 3):
                 name = f"{'Frozen' if frozen else 'Trained'} LSTM and GRU, stage {stage}, {dtype}"
-                if device.type == "cuda" and not torch.backends.cudnn.is_available():
-                    yield name, left_out("torch has no cuDNN here")
+                if device.type == "cuda" and not (is_real_gpu(device) and torch.backends.cudnn.is_available()):
+                    yield name, left_out("there is no cuDNN here")
                 else:
                     yield name, partial(recurrent, device, dtype, stage, frozen)
     for stage in (2, 3):
