@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import math
 import posixpath
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
@@ -27,7 +27,12 @@ from lightning_shard.checkpoint.files import Location, raw_bytes
 from lightning_shard.checkpoint.index import Entry, Span
 from lightning_shard.progress import progress
 
-_BLOCK_BYTES = 2**20  # small enough to stay in the processor's cache between reading and summing
+try:
+    from zlib_ng.zlib_ng import crc32
+except ImportError:  # It is required only on the processors for which it has a build. The standard one is slower.
+    from zlib import crc32  # type: ignore[assignment, unused-ignore]
+
+_BLOCK_BYTES = 2**19  # small enough to stay in the processor's cache between reading and summing
 # A zip writer that streams puts the checksum behind the values, after a signature.
 _DESCRIPTOR = struct.Struct("<4sI")
 
@@ -104,17 +109,34 @@ def _require_intact(record: Record, blocks: Iterator[memoryview], label: object)
 
 
 def _blocks(folder: Location, records: Sequence[Record]) -> Iterator[memoryview]:
-    """The spans, each in blocks of its own. A remote store is asked for a window of them at a time."""
+    """The spans, each in blocks of its own. A block is valid until the next is taken."""
+    blocks = (
+        Span(file, offset + start, min(_BLOCK_BYTES, length - start))
+        for (file, offset, length), *_ in records
+        for start in range(0, length, _BLOCK_BYTES)
+    )
+    return _read_from_disk(folder, blocks) if folder.is_local else _fetch_in_windows(folder, blocks)
+
+
+def _read_from_disk(folder: Location, blocks: Iterable[Span]) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    for name, of_file in itertools.groupby(blocks, key=lambda block: block.file):
+        with (folder / name).open() as stream:
+            for block in of_file:
+                stream.seek(block.offset)
+                yield buffer[: stream.readinto(buffer[: block.length])]  # type: ignore[attr-defined]
+
+
+def _fetch_in_windows(folder: Location, blocks: Iterable[Span]) -> Iterator[memoryview]:
     window: list[Span] = []
     size = 0
-    for (file, offset, length), *_ in records:
-        for start in range(0, length, _BLOCK_BYTES):
-            window.append(Span(file, offset + start, min(_BLOCK_BYTES, length - start)))
-            size += window[-1].length
-            if size >= (_BLOCK_BYTES if folder.is_local else ranges.WINDOW_BYTES):
-                yield from ranges.read_spans(folder, window)
-                window = []
-                size = 0
+    for block in blocks:
+        window.append(block)
+        size += block.length
+        if size >= ranges.WINDOW_BYTES:
+            yield from ranges.read_spans(folder, window)
+            window = []
+            size = 0
     yield from ranges.read_spans(folder, window)
 
 
@@ -129,7 +151,7 @@ def _is_intact(record: Record, blocks: Iterator[memoryview]) -> bool:
     tail = b""
     for start in range(0, record.span.length, _BLOCK_BYTES):
         block = next(blocks) if start else first
-        crc = zlib.crc32(block[max(0, header.values_at - start) : max(0, end - start)], crc)
+        crc = crc32(block[max(0, header.values_at - start) : max(0, end - start)], crc)
         tail += block[max(0, end - start) : max(0, end + _DESCRIPTOR.size - start)]
     if record.crc is not None:
         return crc == record.crc
@@ -176,7 +198,7 @@ class Archive:
     def verify(self, name: str, tensor: Tensor) -> None:
         """Checks the very memory of a tensor that was loaded from the archive."""
         data = raw_bytes(torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()))
-        if self.has_checksums and len(data) and (len(data), zlib.crc32(data)) not in self._known:
+        if self.has_checksums and len(data) and (len(data), crc32(data)) not in self._known:
             raise CheckpointError(f"{self._label} is damaged: {name} does not match its checksum.")
 
     @classmethod
