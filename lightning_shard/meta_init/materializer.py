@@ -73,15 +73,15 @@ class Materializer:
                     self._optional.add(id(tensor))
 
     def check(self) -> None:
-        """Raises one error that names every meta tensor whose value is unknown."""
+        """Raises one error that names every meta tensor whose value is unknown. Otherwise their recording ends."""
         unknown: dict[str, list[str]] = {}
         for key, view in self._resolve().items():
             if isinstance(view, str) and key not in self._optional:
                 unknown.setdefault(view, []).append(self._tensors[key][0])
         if unknown:
-            for _, tensor in self._tensors.values():
-                tracking.follow(tensor)  # The user may mend the model, and try again.
             raise _refusal(unknown)
+        for _, tensor in self._tensors.values():
+            tracking.release(tensor)
 
     def value(self, tensor: Tensor) -> Tensor:
         """The whole value on the CPU, or still on disk. It may be the user's own tensor: do not write to it."""
@@ -163,7 +163,6 @@ class Materializer:
         views: dict[int, history.View | str] = {}
         blank = []
         for key, (_, tensor) in self._tensors.items():
-            tracking.release(tensor)
             whole = whole_of(tensor)
             if whole is None:
                 views[key] = f"a {type(tensor).__name__} with layout {tensor.layout} cannot be built on the meta device"

@@ -88,13 +88,18 @@ def follow(tensor: Tensor) -> None:
     if thread.recording or type(tensor) in _own_classes or nn.parameter.is_lazy(tensor):
         return
     if tensor.is_meta and whole_of(tensor) is not None:
-        tensor.__class__ = _recording_subclass(type(tensor))
+        _swap_class(tensor)
 
 
 def release(tensor: Tensor) -> None:
     if (own := _own_classes.get(type(tensor))) is not None:
         # `nn.Parameter(x)` does not make a Parameter of a subclass. It only marks it as one.
         tensor.__class__ = nn.Parameter if own is Tensor and init_private.unmark_parameter(tensor) else own
+
+
+def _swap_class(tensor: Tensor) -> None:
+    own: type = type(tensor)
+    tensor.__class__ = _recording_subclass(own)
 
 
 @functools.cache
@@ -111,7 +116,7 @@ def _recording_subclass(own: type) -> type:
             return result
         finally:
             for tensor in followed.values():
-                tensor.__class__ = _recording_subclass(type(tensor))
+                _swap_class(tensor)
             for leaf in tree_leaves(result):
                 if isinstance(leaf, Tensor):
                     follow(leaf)

@@ -313,8 +313,10 @@ def test_an_unrecorded_parameter_is_refused_until_all_of_it_is_written():
     model.bias.data.fill_(-4.6)
     assert "weight, bias: it was built on the meta device where" in refusal(model)
     set_source(model.weight, torch.ones(2, 2))
+    with recording():
+        model.bias.data.fill_(-4.6)
+    assert Materializer(model).value(model.weight).eq(1).all()  # a read does not end the recording of edits
     model.weight.data[0].mul_(3)
-    model.bias.data.fill_(-4.6)
     torch.testing.assert_close(
         values(model), {"weight": torch.tensor([[3.0, 3], [1, 1]]), "bias": torch.full([2], -4.6)}
     )
