@@ -149,12 +149,18 @@ class HostGroup(Group):
         counts.update(host_messages=self.size() - 1, host_exchanges=1)
         return super().allgather(outputs, tensors)
 
+    def all_gather_single(self, output, tensor, options=None):
+        """torch 2.16 gathers objects this way."""
+        return self.allgather([output.view(self.size(), *tensor.shape).unbind()], [tensor])
+
 
 @contextlib.contextmanager
 def absent(rank, size):
     """Makes this process a rank of a job, with `counts` at zero once the default group exists, as it does under DDP."""
     for name, kind in [(DEVICE_BACKEND, DeviceGroup), (HOST_BACKEND, HostGroup)]:
         dist.Backend.register_backend(name, kind, extended_api=True, devices=["cpu"])
+        # torch 2.16 would attach its flight recorder, which needs a backend in C++.
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(name)
     make_groups, on_a_node = dist.new_subgroups_by_enumeration, min(size, RANKS_A_NODE)
 
     def without_gloo(parts, timeout, backend, **options):

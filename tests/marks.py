@@ -6,6 +6,8 @@ import torch
 # torch 2.16 has removed `torch.jit.script` and `torch.jit.trace`.
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript compiler")
+# It also reads files from before torch 1.6, which are no zip archives, only if they are trusted.
+READS_OLD_FILES_SAFELY = torch.__version__ < "2.16"
 
 
 def slow_except(usual, cases):

@@ -34,6 +34,8 @@ _for_good = contextlib.ExitStack()  # its ranks are never used again
 
 def install():
     dist.Backend.register_backend(NAME, Communicator, extended_api=True, devices=["cpu"])
+    # torch 2.16 would attach its flight recorder, which needs a backend in C++.
+    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
     _for_good.enter_context(as_on_nccl())
 
 

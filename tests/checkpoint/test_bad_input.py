@@ -28,6 +28,7 @@ from lightning_shard.checkpoint.sharded_writer import save_sharded
 from lightning_shard.cli import main
 from tests import ranks
 from tests.checkpoint.support import assert_same, cut, listing
+from tests.marks import READS_OLD_FILES_SAFELY
 
 W = torch.arange(4.0)
 
@@ -153,7 +154,7 @@ def test_names_are_printed_as_text(tmp_path):
 
 def test_files_without_checksums_are_exported_and_said_to_be_unverified(tmp_path):
     torch.save({"w": W}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    status, text = run("export", tmp_path / "old.pt", tmp_path / "out")
+    status, text = run("export", tmp_path / "old.pt", tmp_path / "out", *["--trust"] * (not READS_OLD_FILES_SAFELY))
     assert status == 0 and "has no checksums" in text
     assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": W})
 

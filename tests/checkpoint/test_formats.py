@@ -32,6 +32,7 @@ from tests.checkpoint.support import (
     sample,
     truncate,
 )
+from tests.marks import READS_OLD_FILES_SAFELY
 
 FORMATS = ["full", "sharded"]
 
@@ -194,7 +195,7 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_files_without_a_version_are_read(tmp_path, zipped):
     torch.save(sample(), tmp_path / "a.ckpt", _use_new_zipfile_serialization=zipped)
-    assert_same(load_checkpoint(tmp_path / "a.ckpt"), sample())
+    assert_same(load_checkpoint(tmp_path / "a.ckpt", weights_only=zipped or READS_OLD_FILES_SAFELY), sample())
 
 
 @pytest.mark.parametrize(

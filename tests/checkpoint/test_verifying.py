@@ -19,6 +19,7 @@ from lightning_shard.checkpoint.sharded_writer import save_sharded
 from tests import ranks
 from tests.checkpoint.models import FORMATS, Everything, fit, last_in
 from tests.checkpoint.support import assert_same, cut, cut_sample, exchange, sample
+from tests.marks import READS_OLD_FILES_SAFELY
 
 
 def save(kind, weights, path):
@@ -86,7 +87,7 @@ def test_files_without_checksums_still_open(tmp_path):
         save_sharded(cut_sample(), tmp_path / "sharded")
     torch.save(sample(), tmp_path / "old", _use_new_zipfile_serialization=False)
     for name in ("full", "sharded", "old"):
-        assert_same(load_checkpoint(tmp_path / name), sample())
+        assert_same(load_checkpoint(tmp_path / name, weights_only=name != "old" or READS_OLD_FILES_SAFELY), sample())
 
 
 def _resume_from_damaged(kind):
