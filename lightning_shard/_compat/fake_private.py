@@ -20,6 +20,7 @@ __all__ = ["FakeTensor", "FakeTensorMode"]
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 ITEM = torch.ops.aten._local_scalar_dense.default  # behind `item()`, `float()` and `if tensor:`
 DEVICE = torch.ops.prim.device.default  # behind a fake tensor's `device`
+LSTM_LAYER = torch.ops.aten.mkldnn_rnn_layer.default  # one direction of one layer; its fake workspace is empty
 # A key that is dispatched to before the CPU's autocast, and belongs to a device that torch no longer serves.
 _SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _CPU = torch.device("cpu")

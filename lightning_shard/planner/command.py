@@ -17,16 +17,17 @@ from lightning_shard.planner.models import model_of_config
 from lightning_shard.planner.planning import plan
 from lightning_shard.planner.quantities import looks_like_count, memory_sizes
 
-MOMENTS = {"adamw": 2, "adam": 2, "lamb": 2, "sgd-momentum": 1, "sgd": 0}
+MOMENTS = {"adamw": 2, "adam": 2, "lamb": 2, "muon": 2, "sgd-momentum": 1, "sgd": 0}  # beside Muon, AdamW's
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a config.json, its folder, a name on the Hub, or a parameter count such as 7B")
     add("--devices", type=int, default=1, metavar="N", help="the ranks that share the shards (default: 1)")
+    add("--tensor-parallel-size", type=int, default=1, metavar="N", help="split each layer over N more devices")
     add("--memory", metavar="SIZE", help="of one device, such as 80GB or 24GiB")
     add("--host-memory", metavar="SIZE", help="for one rank (default: enough)")
-    add("--reserve", default=0, metavar="SIZE", help="device memory to keep free (default: a tenth, given a batch)")
+    add("--reserve", default=0, metavar="SIZE", help="device memory to keep free (default: a tenth)")
     add("--dtype", choices=list(DTYPES), type=str.lower, default="bf16", help="default: bf16")
     add("--optimizer", choices=list(MOMENTS), type=str.lower, default="adamw", help="default: adamw")
     add("--state-dtype", choices=get_args(StateDtype), type=str.lower, default="fp32", help="of Adam's moments")
@@ -51,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
             reserve=args.reserve,
             dtype=args.dtype,
             moments=MOMENTS[args.optimizer],
+            muon=args.optimizer == "muon",
+            tensor_parallel_size=args.tensor_parallel_size,
             state_dtype=args.state_dtype,
             example_input=batch,
             activation_checkpointing=args.activation_checkpointing,
@@ -70,6 +73,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
     """Refuses what it can before a model is built, and names the flags in place of `plan`'s arguments."""
     for name, most in (
         ("devices", limits.DEVICES),
+        ("tensor_parallel_size", limits.DEVICES),
         ("batch_size", limits.BATCH_SIZE),
         ("sequence_length", limits.SEQUENCE_LENGTH),
         ("accumulate_grad_batches", limits.BATCH_SIZE),
@@ -82,6 +86,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
     memory_sizes(args.memory, args.host_memory, args.reserve, _flag)
     if args.state_dtype == "int8" and args.optimizer not in ("adam", "adamw"):
         raise ValueError(f"--state-dtype int8 is for adam and adamw, not for {args.optimizer}.")
+    if args.tensor_parallel_size > 1 and (args.lora_rank or _is_count(args.model)):
+        raise ValueError("--tensor-parallel-size needs a config.json, and cannot be planned with LoRA.")
     if args.quantize and not args.lora_rank:
         raise ValueError("Quantised weights cannot be trained, so --quantize needs --lora-rank too.")
     has_batch = args.batch_size or args.sequence_length
@@ -103,6 +109,8 @@ def _from_config(args: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     if args.batch_size or args.sequence_length:
         batch = fine_tuning.example_batch(model, args.batch_size or 1, args.sequence_length)
         fine_tuning.use_fused_attention(model)
+        if config.get_text_config() is not config and "input_ids" in batch:
+            notes.append("The batch is text alone. The activations of images or audio come on top.")
         longest = getattr(config.get_text_config(), "max_position_embeddings", None)
         if isinstance(longest, int) and 0 < longest < (args.sequence_length or 0):
             notes.append(f"The sequences are longer than the {longest:,} positions that the config gives the model.")

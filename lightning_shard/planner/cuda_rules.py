@@ -44,6 +44,7 @@ def cuda_rules() -> contextlib.AbstractContextManager[None]:
     on_cpu, on_cuda = map(fake_private.autocast_operators, ("cpu", "cuda"))
     fused: dict[str, Op] = {"scaled_dot_product_attention": _attention, "dropout": _dropout, "rms_norm": _rms_norm}
     kernels = dict.fromkeys(on_cpu - on_cuda, _unchanged) | fused
+    del kernels["mkldnn_rnn_layer"]  # It stands for cuDNN's LSTM, which autocast runs in the half dtype too.
     for name in on_cuda:
         base = name.partition(".")[0]
         if base in _IN_HALF and name in on_cpu and name not in fused:

@@ -6,6 +6,7 @@ mask if it finds that nothing is padded. Whatever comes from a weight, or is lar
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ def keeps_values(numel: int, dtype: torch.dtype) -> bool:
     return numel <= (_MOST_FLOATS if dtype.is_floating_point or dtype.is_complex else _MOST_INTEGERS)
 
 
+class LoopTooLong(Exception):
+    """A layer runs so many operations that following all layers would take minutes."""
+
+
 class _Outline(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -42,11 +47,13 @@ class _Outline(NamedTuple):
 class FakeRun(dispatch_private.TorchDispatchMode):
     """`live` is the bytes of the tensors that operations inside it have made, and `highest` the most so far."""
 
-    def __init__(self, condition: bool = False) -> None:
+    def __init__(self, condition: bool = False, on_cuda: bool = False) -> None:
         """`condition` is what `if tensor:` finds, where the tensor has no values."""
         super().__init__()
         self.live = self.highest = 0
+        self.operations_left = math.inf
         self._condition = condition
+        self._on_cuda = on_cuda
         self.on_read: dict[int, Callable[[], None]] = {}  # by storage
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._counted: dict[int, weakref.ref[Any]] = {}
@@ -60,6 +67,9 @@ class FakeRun(dispatch_private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is fake_private.DEVICE:
             return _CPU
+        self.operations_left -= 1
+        if self.operations_left < 0:
+            raise LoopTooLong
         kwargs, inputs = kwargs or {}, list[Tensor]()
         if "device" in kwargs:  # as from `self.device`, which is "meta" for a LightningModule that was built there
             kwargs["device"] = _CPU
@@ -75,6 +85,9 @@ class FakeRun(dispatch_private.TorchDispatchMode):
             result = op(*args, **kwargs)
         else:
             result = self._without_values(op, args, kwargs)
+        if op is fake_private.LSTM_LAYER:
+            size = _lstm_workspace_bytes(args[0], result[0], self._on_cuda)
+            result = (*result[:3], self._made(_Outline((size,), (1,), 0, torch.uint8, None), []))
         is_new = isinstance(result, FakeTensor) and call not in self._outlines
         if is_new and has_storage(result) and not dispatch_private.is_mutable(op):
             self._outlines[call] = _Outline.of(result, storages)
@@ -108,8 +121,8 @@ class FakeRun(dispatch_private.TorchDispatchMode):
                 result = op(*args, **kwargs)
             except fake_private.NEEDS_VALUES:
                 raise
-            except RuntimeError as error:
-                if "type" not in str(error).lower() or dispatch_private.is_mutable(op):
+            except RuntimeError:
+                if dispatch_private.is_mutable(op):
                     raise
                 result = _in_any_dtype(op, args, kwargs)
         if dispatch_private.is_mutable(op):
@@ -133,6 +146,15 @@ class FakeRun(dispatch_private.TorchDispatchMode):
         self.live += size
         self.highest = max(self.highest, self.live)
         self._counted[key] = weakref.ref(storage, freed)
+
+
+def _lstm_workspace_bytes(inputs: Tensor, outputs: Tensor, on_cuda: bool) -> int:
+    """What an LSTM's kernel keeps for backward."""
+    if on_cuda:  # the four gates and the cell, which is the least that cuDNN can keep
+        return 5 * outputs.nbytes
+    # oneDNN also keeps its states, and room for their fp32 gradients. Some rows are as wide as the layer's input.
+    widest = max(inputs.numel(), outputs.numel())
+    return outputs.numel() * (7 * outputs.itemsize + 8) + widest * (2 * outputs.itemsize + 16)
 
 
 def _in_any_dtype(op: Any, args: Any, kwargs: Any) -> Any:

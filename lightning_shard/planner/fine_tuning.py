@@ -61,8 +61,8 @@ def example_batch(model: Any, size: int, length: int | None) -> dict[str, Tensor
         batch = {kind: torch.empty(size, getattr(config, "num_channels", 3), *sides, device="meta")}
     else:
         raise ValueError(
-            f"The shape of {kind} for {name} does not follow from its config. Build the model on the meta device, and "
-            "call lightning_shard.plan(model, example_input=batch)."
+            f"{name} reads {kind}, and the command makes only batches of tokens or images. Build the model on the meta "
+            "device, and call lightning_shard.plan(model, example_input=batch)."
         )
     if "labels" in inspect.signature(model.forward).parameters:
         if name.endswith(_ONE_LABEL_A_SAMPLE):

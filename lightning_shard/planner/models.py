@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import fnmatch
 import itertools
 import json
 import tempfile
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from lightning_shard._compat.transformers_private import build_from_config, no_split_class_names
@@ -24,6 +26,7 @@ from lightning_shard.planner.config import check_config, is_hub_name, read_confi
 _WIDTH_A_LAYER = 128
 _SQUARES_A_LAYER = (1, 1, 1, 1, 4, 4)  # attention's four matrices and the MLP's two, in units of the width squared
 _DEEPEST = 256  # reached at three trillion parameters
+_SPLIT_DIMENSIONS = {"colwise": 0, "colwise_gather_output": 0, "embedding_rowwise": 0, "rowwise": 1}  # of the weight
 
 
 def model_of_size(count: int) -> nn.Module:
@@ -47,6 +50,41 @@ def block_classes(model: nn.Module) -> tuple[str, ...]:
     return tuple(sorted(name for name, count in counts.items() if name in named or (count > 1 and not named)))
 
 
+def block_matrices(model: nn.Module) -> set[Tensor]:
+    """The two-dimensional parameters of the repeated blocks, which are what people give to Muon."""
+    names = block_classes(model)
+    blocks = [module for module in model.modules() if type(module).__name__ in names]
+    matrices: set[Tensor] = {param for block in blocks for param in block.parameters() if param.ndim == 2}
+    if matrices:
+        return matrices
+    raise ValueError(f"{type(model).__name__} repeats no block with matrices, so nothing shows what Muon would train.")
+
+
+def one_tensor_parallel_part(model: nn.Module, size: int) -> nn.Module:
+    """A copy on the meta device, with the shapes that one rank has under a transformers model's `tp_plan`."""
+    if not (styles := getattr(model, "tp_plan", None)):
+        raise ValueError(f"{type(model).__name__} has no tp_plan. Build one rank's part of it, and plan that.")
+    config = model.config.get_text_config()  # type: ignore[union-attr, operator]
+    if (heads := getattr(config, "num_key_value_heads", None) or config.num_attention_heads) % size:
+        raise ValueError(f"tensor_parallel_size={size} must divide the model's {heads} key and value heads.")
+    copies = {id(param): nn.Parameter(param.to("meta"), param.requires_grad) for param in model.parameters()}
+    part = copy.deepcopy(model, dict(copies))
+    split: set[Tensor] = set()
+    for name, layer in part.named_modules():
+        style = next((style for pattern, style in styles.items() if fnmatch.fnmatchcase(name, pattern)), "replicated")
+        if style.startswith("replicated"):
+            continue
+        if style not in _SPLIT_DIMENSIONS or not isinstance(layer, nn.Linear | nn.Embedding):
+            raise ValueError(f"The planner cannot split {name}, a {type(layer).__name__}, in the style {style!r}.")
+        for param in set(layer.parameters()) - split:
+            if param.ndim > _SPLIT_DIMENSIONS[style]:
+                param.data = torch.empty_like(param.chunk(size, _SPLIT_DIMENSIONS[style])[0]).contiguous()
+                split.add(param)
+        if style == "colwise_gather_output":
+            layer.register_forward_hook(lambda _, inputs, output: torch.cat([output] * size, -1))
+    return part
+
+
 def model_of_config(source: str) -> nn.Module:
     """The model of a config file, of a folder that has one, or of a name on the Hub, in fp32 on the meta device."""
     fields = None if is_hub_name(source) else read_config(source)
@@ -56,25 +94,21 @@ def model_of_config(source: str) -> nn.Module:
         raise ImportError("Reading a config needs `pip install transformers`. A parameter count does not.") from error
     try:
         if fields is None:
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-            check_config(config.to_dict(), "it")
-        else:
-            config = _config_of(transformers, fields)
+            fields = transformers.PretrainedConfig.get_config_dict(source)[0]
+            check_config(fields, "it")
+        config = _config_of(transformers, fields)
         with torch.device("meta"), _limited_modules():
-            return build_from_config(_class_of(transformers, config), config, torch.float32)
+            model: Any = build_from_config(_class_of(transformers, config), config, torch.float32)
     except Exception as error:  # transformers checks few fields, so a bad one may raise anything
+        cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
         raise ValueError(
-            f"No model could be built from {source}: {_cause(error, fields or {})}. Give a parameter count instead, "
-            "or build the model on the meta device and call lightning_shard.plan(model)."
+            f"No model could be built from {source}: {cause}. Give a parameter count instead, or build the model on "
+            "the meta device and call lightning_shard.plan(model)."
         ) from error
-
-
-def _cause(error: Exception, fields: dict[str, Any]) -> str:
-    """A `KeyError` says only what was looked up, such as the name of an activation."""
-    if isinstance(error, KeyError) and error.args:
-        names = [name for name, value in fields.items() if value == error.args[0]]
-        return f"transformers does not know {f'{names[0]}=' if names else ''}{error}"
-    return " ".join(str(error).split()).rstrip(".")
+    # T5's config ties the head whatever the file says. Loading unties it again, when it finds other values.
+    if fields.get("tie_word_embeddings") is False and (head := model.get_output_embeddings()) is not None:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    return model
 
 
 @contextlib.contextmanager

@@ -5,27 +5,26 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_shard.checkpoint.summary import readable_size
 from lightning_shard.engine.params.bucket import sharded_param_of
-from lightning_shard.engine.plan.components import awaits_quantisation
+from lightning_shard.engine.plan.components import awaits_quantisation, held_bytes
 from lightning_shard.engine.plan.selection import Selector, select_modules
 from lightning_shard.engine.plan.settings import (
-    PERSIST_BELOW,
     DtypeName,
     PrecisionSettings,
     Settings,
-    StateDtype,
     require_choice,
     require_count,
 )
 from lightning_shard.planner import limits
-from lightning_shard.planner.candidates import Replicated, Sharded
+from lightning_shard.planner.candidates import Replicated, Sharded, Training
 from lightning_shard.planner.example import Example, LossFunction
-from lightning_shard.planner.models import block_classes, model_of_size
+from lightning_shard.planner.models import block_classes, model_of_size, one_tensor_parallel_part
 from lightning_shard.planner.quantities import memory_sizes, parameter_count
 from lightning_shard.planner.result import MOST_DEVICES, Option, Plan
 from lightning_shard.planner.stand_ins import parameters_in
@@ -44,7 +43,10 @@ _SETTINGS = {  # the stage, and whether it offloads
 _FASTEST_FIRST = ("stage 1", "stage 2", "DDP", "stage 3", "stage 2, offload", "stage 3, offload")
 # The peak is that of live tensors. The CUDA context, NCCL's buffers and the allocator's gaps come on top.
 _SHARE_KEPT_FREE = 0.1
+_PRECISION_OPTIONS = ("level", "master_grad", "promote", "keep_fp32")
+_STRATEGY_OPTIONS = ("bucket_size", "unit_classes", "replicated_classes", "persist_below", "state_dtype")
 _ASSUMED_LOSS = "The model returns no loss, so its output is taken for the logits of a cross-entropy in fp32."
+_RECURRENT = "cuDNN does not say what an RNN keeps for backward, so the peak may be off by more than a tenth."
 _NOT_QUANTISED = "bitsandbytes has not yet quantised its layers, so they count whole. Call model.to(device) first."
 
 
@@ -57,20 +59,14 @@ def plan(
     reserve: int | float | str = 0,
     dtype: DtypeName = "bf16",
     moments: int = 2,
-    level: Literal["O1", "O2"] = "O2",
-    master_grad: bool = True,
-    keep_fp32: Sequence[Selector] = (),
-    bucket_size: int | None = None,
-    unit_classes: Sequence[Selector] | None = None,
-    replicated_classes: Sequence[Selector] = (),
-    persist_below: int = PERSIST_BELOW,
-    state_dtype: StateDtype = "fp32",
+    muon: bool = False,
+    tensor_parallel_size: int = 1,
     example_input: Any = None,
     loss_fn: LossFunction | None = None,
     activation_checkpointing: Sequence[Selector] | bool = (),
     accumulate_grad_batches: int = 1,
-    promote: bool = True,
     device_type: DeviceType = "cuda",
+    **options: Any,
 ) -> Plan:
     """A rank's bytes under DDP, each stage and offload, and the fastest setting that fits.
 
@@ -78,33 +74,31 @@ def plan(
         model: A module, which may be on the meta device and is left as it is, or a parameter count such as "7B".
         devices: The ranks that share the shards.
         memory: Of one device, in bytes or as a text such as "80GB".
-        host_memory: For one rank. Without it, offload is taken to find room on the host.
-        reserve: Device memory to keep free. With an example input, 0 stands for a tenth of it, and "0GB" for none.
+        host_memory: For one rank. Without it, offload is taken to find room on the host, and building or saving
+            the whole model to have as much as a device.
+        reserve: Device memory to keep free. 0 stands for a tenth of it, and "0GB" for none.
         moments: The optimizer's tensors of state for each parameter: 2 for Adam and LAMB, 1 for SGD with momentum.
+        muon: Muon trains the matrices of the blocks that the model repeats, and `moments` is for the other parameters.
+        tensor_parallel_size: Splits a transformers model by its own `tp_plan`. The job has so many times `devices`.
         example_input: One rank's batch. With it, activations are counted. It goes to a LightningModule's
             `training_step`, or else to `forward`: a dict as keyword arguments, a tuple or a list as positional ones.
         loss_fn: Is called in their place, as `loss_fn(model, batch)`. An output that holds no loss is taken for logits.
         activation_checkpointing: As for the strategy, or True for the blocks that the model repeats.
         accumulate_grad_batches: As for the Trainer. Above 1, gradients are held while activations peak.
         device_type: Whose autocast rules and kernels to plan for. No device is used.
-
-    The other arguments are those of `GroupShardedStrategy` and `GroupShardedPrecision`.
+        options: Those of `GroupShardedStrategy` and `GroupShardedPrecision` that change the layout.
     """
     limits.require_within("devices", devices, limits.DEVICES)
     require_count("accumulate_grad_batches", accumulate_grad_batches, 1)
     require_choice("device_type", device_type, ("cuda", "cpu"))
     require_count("moments", moments, 0)
+    require_count("tensor_parallel_size", tensor_parallel_size, 1)
     device_limit, host_limit, reserved = memory_sizes(memory, host_memory, reserve)
-    base = Settings(
-        precision=PrecisionSettings(dtype, level, master_grad, promote, keep_fp32),
-        bucket_size=bucket_size,
-        unit_classes=unit_classes,
-        replicated_classes=replicated_classes,
-        persist_below=persist_below,
-        state_dtype=state_dtype,
-    )
-    if state_dtype == "int8" and moments != 2:
-        raise ValueError(f"state_dtype='int8' is for Adam and AdamW, which have 2 moments, not {moments}.")
+    base = _settings(dtype, options)
+    if base.state_dtype == "int8" and (moments != 2 or muon):
+        raise ValueError("state_dtype='int8' is for Adam and AdamW alone, which have 2 moments.")
+    if muon and tensor_parallel_size > 1:
+        raise ValueError("Muon needs whole matrices, which tensor parallelism splits. Leave one of them out.")
     example = None if example_input is None else Example(example_input, loss_fn)
     if example is None and (
         loss_fn or activation_checkpointing or accumulate_grad_batches > 1 or device_type != "cuda"
@@ -117,23 +111,30 @@ def plan(
         raise ValueError("An example_input needs the model, not its size. Build it under `torch.device('meta')`.")
     module = _checked(model if isinstance(model, nn.Module) else model_of_size(parameter_count(model)))
     base = replace(base, activation_checkpointing=_recomputed(module, activation_checkpointing))
-    if example is not None and device_limit is not None and reserve == 0:
+    if device_limit is not None and reserve == 0:
         reserved = int(_SHARE_KEPT_FREE * device_limit)
+    room = None if device_limit is None else _Room(device_limit - reserved, host_limit)
+    host_notes, extra_options = _host_advice(module, moments, host_limit or device_limit)
+    part = module
+    if tensor_parallel_size > 1:
+        part = one_tensor_parallel_part(module, tensor_parallel_size)
+        extra_options["tensor_parallel_size"] = tensor_parallel_size
+    training = Training(moments, muon, accumulate_grad_batches, extra_options)
 
-    def judge_with(settings: Settings) -> _Judge:
-        room = None if device_limit is None else _Room(device_limit - reserved, host_limit)
-        return _Judge(module, settings, moments, accumulate_grad_batches, example, device_type, room)
-
-    judge = judge_with(base)
-    options, best = judge.options(devices)
-    too_few = device_limit is not None and (best is None or best.offload)
+    judge = _Judge(part, base, training, example, device_type, room)
+    table, best = judge.options(devices)
+    too_few = room is not None and (best is None or best.offload)
     with_checkpointing = None
     if too_few and example is not None and not base.activation_checkpointing and (blocks := block_classes(module)):
-        with_checkpointing = judge_with(replace(base, activation_checkpointing=blocks)).fastest(devices)
+        recomputing = replace(base, activation_checkpointing=blocks)
+        with_checkpointing = _Judge(part, recomputing, training, example, device_type, room).fastest(devices)
+        # A second forward pass costs less than the host's bus and an update on the CPU.
         if best is not None and with_checkpointing is not None and with_checkpointing.offload:
             with_checkpointing = None
+    has_rnn = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     notes = {
         _ASSUMED_LOSS: example is not None and example.assumes_loss,
+        _RECURRENT: example is not None and device_type == "cuda" and has_rnn,
         _NOT_QUANTISED: any(map(awaits_quantisation, module.parameters())),
     }
     return Plan(
@@ -144,14 +145,39 @@ def plan(
         memory=device_limit,
         host_memory=host_limit,
         reserve=reserved,
-        options=options,
-        recommended=best,
+        options=table,
+        recommended=with_checkpointing or best,
         fewest_devices=judge.fewest_devices(devices, offload=False) if too_few else None,
         fewest_devices_with_offload=judge.fewest_devices(devices, offload=True) if too_few and best is None else None,
         batch_shape=None if example is None else example.shape,
         with_checkpointing=with_checkpointing,
-        notes=tuple(note for note, applies in notes.items() if applies),
+        notes=(*host_notes, *(note for note, applies in notes.items() if applies)),
     )
+
+
+def _settings(dtype: DtypeName, options: dict[str, Any]) -> Settings:
+    known = (*_PRECISION_OPTIONS, *_STRATEGY_OPTIONS)
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"plan() takes no {unknown[0]}. Of the strategy's options it takes: {', '.join(known)}.")
+    precision = PrecisionSettings(dtype, **{name: options[name] for name in _PRECISION_OPTIONS if name in options})
+    return Settings(precision=precision, **{name: options[name] for name in _STRATEGY_OPTIONS if name in options})
+
+
+def _host_advice(module: nn.Module, moments: int, room: int | None) -> tuple[list[str], dict[str, Any]]:
+    """Notes and options of the strategy, for the two moments at which a rank's host would hold the whole model."""
+    built = sum(map(held_bytes, module.parameters()))
+    trained = [param for param in module.parameters() if param.requires_grad]
+    saved = built + sum(4 * (1 + moments) * param.numel() - held_bytes(param) for param in trained)
+    notes = []
+    if room is not None and built > room:
+        notes.append(
+            f"Build the model on the meta device, in configure_model. Otherwise each rank first holds "
+            f"{readable_size(built)} on its host."
+        )
+    if room is None or saved <= room:
+        return notes, {}
+    notes.append(f"Checkpoints should be sharded: a full one takes {readable_size(saved)} of rank 0's host memory.")
+    return notes, {"checkpoint_format": "sharded"}
 
 
 def _checked(module: nn.Module) -> nn.Module:
@@ -186,17 +212,16 @@ class _Judge:
         self,
         module: nn.Module,
         base: Settings,
-        moments: int,
-        micro_batches: int,
+        training: Training,
         example: Example | None,
         device_type: DeviceType,
         room: _Room | None,
     ) -> None:
         self._room, self._example, self._on_cpu = room, example, device_type == "cpu"
         self._candidates = {
-            name: Replicated(module, base, moments, micro_batches)
+            name: Replicated(module, base, training)
             if setting is None
-            else Sharded(module, replace(base, stage=setting[0], offload=setting[1]), moments, micro_batches)
+            else Sharded(module, replace(base, stage=setting[0], offload=setting[1]), training)
             for name, setting in _SETTINGS.items()
         }
         if example is not None:
@@ -228,9 +253,10 @@ class _Judge:
         return _first(lambda count: any(self._fits(name, count) for name in names), too_few, MOST_DEVICES)
 
     def _by_speed(self) -> list[str]:
-        # DDP has no option that recomputes activations, so there is nothing to paste for it.
+        # DDP has no option that recomputes activations or splits layers, so there is nothing to paste for it.
         settings = self._candidates["DDP"].settings
-        return [name for name in _FASTEST_FIRST if name != "DDP" or not settings.activation_checkpointing]
+        is_split = "tensor_parallel_size" in self._candidates["DDP"].training.extra_options
+        return [name for name in _FASTEST_FIRST if name != "DDP" or not (settings.activation_checkpointing or is_split)]
 
     def _fits(self, name: str, devices: int) -> bool:
         # Recording a step takes seconds, which DDP is spared where its state alone is too much.

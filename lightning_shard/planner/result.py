@@ -45,7 +45,7 @@ class Plan:
     fewest_devices: int | None = None
     fewest_devices_with_offload: int | None = None
     batch_shape: tuple[int, ...] | None = None  # of the example input's first tensor
-    with_checkpointing: Option | None = None  # what activation checkpointing would make fit, if that is faster
+    with_checkpointing: Option | None = None  # the recommended one, if it adds activation checkpointing to the table's
     notes: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> Option:
@@ -77,10 +77,11 @@ class Plan:
 
     def _caveat(self) -> str:
         if self.batch_shape is None:
-            reserved = f"; {readable_size(self.reserve)} is set aside for them" if self.reserve else ""
-            return f"Activations are not counted{reserved}. Buffers are an estimate."
+            counted = "Activations are not counted, and buffers are an estimate."
+        else:
+            counted = "The peak is an estimate of live tensors."
         kept = f" {readable_size(self.reserve)} is kept free for the CUDA context, NCCL and fragmentation."
-        return f"The peak is an estimate of live tensors.{kept * bool(self.reserve)}"
+        return f"{counted}{kept * bool(self.reserve)}"
 
     def _advice(self) -> list[str]:
         if self.memory is None:
@@ -88,41 +89,30 @@ class Plan:
         best = self.recommended
         if best is None:
             lines = [f"Nothing fits on {_devices(self.devices)}{'' if self.batch_shape is None else ' at this batch'}."]
-        elif self.batch_shape is None:
-            lines = [
-                f"Recommended: {best.name}, Trainer(strategy={best.strategy})",
-                f"It leaves {readable_size(self.memory - _total(best))} of a device for activations.",
-            ]
-            if best.name != "DDP" and best.strategy not in best.trainer_arguments:
-                lines.append(f"With the options that you gave: Trainer({best.trainer_arguments})")
         else:
-            lines = [
-                f"Recommended: {best.name}, with a peak of {readable_size(_total(best))}. "
-                f"Its largest batch is {best.largest_batch:,}.",
-                f"    Trainer({best.trainer_arguments})",
-            ]
-        if best is not None:
+            name = best.name + " with activation checkpointing" * (best is self.with_checkpointing)
+            if self.batch_shape is None:
+                detail = f"which leaves {readable_size(self.memory - self.reserve - _total(best))} for activations"
+            else:
+                detail = f"with a peak of {readable_size(_total(best))}. Its largest batch is {best.largest_batch:,}"
+            lines = [f"Recommended: {name}, {detail}.", f"    Trainer({best.trainer_arguments})"]
             if not best.offload:
                 return lines
             lines.append(f"It needs {readable_size(best.host_bytes)} of host memory for each rank.")
+        without = "offload" if self.with_checkpointing is None else "offload or checkpointing"
         if self.fewest_devices:
-            lines.append(f"Without offload, the smallest number of devices that would do is {self.fewest_devices:,}.")
+            lines.append(f"Without {without}, the smallest number of devices that would do is {self.fewest_devices:,}.")
         else:
-            lines.append(f"Without offload, no number of such devices up to {MOST_DEVICES:,} would do.")
-        if self.fewest_devices_with_offload:
+            lines.append(f"Without {without}, no number of such devices up to {MOST_DEVICES:,} would do.")
+        if best is None and self.fewest_devices_with_offload:
             lines.append(f"With offload, it is {self.fewest_devices_with_offload:,}.")
         elif best is None and not self.fewest_devices and self.batch_shape is None:
             lines.append("A device must hold the largest layers whole. Use larger devices, or tensor parallelism.")
-        elif best is None and not self.fewest_devices and self.with_checkpointing is None:
-            lines.append("Activations are not sharded. Use a smaller batch, larger devices, or tensor parallelism.")
-        if (other := self.with_checkpointing) is not None:
-            host = f", and {readable_size(other.host_bytes)} of host memory for each rank" * other.offload
-            peak = readable_size(_total(other))
-            lines += [
-                f"With activation checkpointing, {other.name} fits, with a peak of {peak}{host}.",
-                f"Its largest batch is {other.largest_batch:,}.",
-                f"    Trainer({other.trainer_arguments})",
-            ]
+        elif best is None and not self.fewest_devices:
+            lines.append(
+                "Activations are not sharded. Use a smaller batch, a loss that makes its logits in chunks, larger "
+                "devices, or tensor parallelism."
+            )
         return lines
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import warnings
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -26,9 +27,12 @@ from lightning_shard.engine.plan.settings import Settings
 from lightning_shard.planner import stand_ins
 from lightning_shard.planner.cuda_rules import cuda_rules
 from lightning_shard.planner.example import Example
-from lightning_shard.planner.fake_run import FakeRun, keeps_values
+from lightning_shard.planner.fake_run import FakeRun, LoopTooLong, keeps_values
 
 DeviceType = Literal["cuda", "cpu"]
+# A plan follows about ten operations for each one of the forward pass, at some 0.1 ms each.
+_FORWARD_OPERATIONS = 30_000
+_OPERATIONS_OF_ANY_LAYER = 1000
 
 
 class Event(Enum):
@@ -86,7 +90,7 @@ class Recorder:
         try:
             try:
                 return self._record(batch_size, fused_as_at, condition=False)
-            except fake_private.NEEDS_VALUES:
+            except (*fake_private.NEEDS_VALUES, LoopTooLong):
                 raise
             except Exception:  # as from `assert loss.isfinite()`
                 return self._record(batch_size, fused_as_at, condition=True)
@@ -95,6 +99,12 @@ class Recorder:
                 f"The activations of {type(self.model).__name__} cannot be counted, because their shapes depend on its "
                 f"weights' values, through {error.func}. Plan without a batch, and set memory aside with `reserve`."
             ) from error
+        except LoopTooLong:
+            raise ValueError(
+                f"The activations of {type(self.model).__name__} cannot be counted in reasonable time, because a layer "
+                "loops over the sequence, as Mamba's does without its GPU kernels. Plan without a batch, "
+                "and set memory aside with `reserve`."
+            ) from None
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
             raise ValueError(
@@ -103,7 +113,7 @@ class Recorder:
             ) from error
 
     def _record(self, batch_size: int, fused_as_at: int, condition: bool) -> Timeline:
-        run, half = FakeRun(condition), self.settings.precision.half
+        run, half = FakeRun(condition, self.device_type == "cuda"), self.settings.precision.half
         log = _Log(run)
         rules = cuda_rules() if self.device_type == "cuda" else contextlib.nullcontext()
         with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), _on_the_cpu(), rules:
@@ -113,6 +123,7 @@ class Recorder:
                 batch = self.example.resized(batch_size)
                 with torch.autocast("cpu", half, enabled=half is not None):
                     loss = self.example.loss(twin, batch)
+                run.operations_left = math.inf
                 loss.backward()
         log.note(Event.END, 0)
         return Timeline(log.events, *np.array(log.levels, dtype=np.float64).T)
@@ -122,6 +133,10 @@ class Recorder:
         twin = copy.deepcopy(self.model, copies)
         params = [copies[id(info.param)] for info in self.found.params]
         log.watch_gradients(params)
+        # What one layer does before it calls another, the model does about once for each unit.
+        allowed = max(_FORWARD_OPERATIONS / max(len(self.found.units.needs), 1), _OPERATIONS_OF_ANY_LAYER)
+        for module in twin.modules():
+            module.register_forward_pre_hook(partial(_allow_operations, run, allowed))
         for module in filter(_is_quantised, self.model.modules()):
             vars(copies[id(module)])["forward"] = partial(stand_ins.quantised_linear, copies[id(module)])
         if self.dtypes is not None:
@@ -165,6 +180,11 @@ class Recorder:
                     if real.is_stock(module):
                         vars(module)["forward"] = partial(stand_in, module, threshold, scale, log.note_fused)
         install_casts(twin, self.settings.precision, torch.device("cpu"))
+
+
+def _allow_operations(run: FakeRun, count: float, *_: Any) -> None:
+    if not torch_private.in_backward():
+        run.operations_left = count
 
 
 def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:

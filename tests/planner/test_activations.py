@@ -58,7 +58,7 @@ def test_logits_and_their_loss_are_counted():
 
 
 def test_the_plan_is_for_cudas_autocast():
-    model = Layer(lambda _, y: y.softmax(-1).mean())
+    model = Layer(lambda _, y: (2 * y.softmax(-1)).sum())
     assert activations(model, rows(), device_type="cpu") == pytest.approx(4 * HALF, rel=0.01)
     assert activations(model, rows()) == pytest.approx(7 * HALF, rel=0.01)
 
@@ -106,6 +106,24 @@ def routing(layer, y):
 def test_shapes_that_depend_on_weights_are_refused(rest):
     with pytest.raises(ValueError, match="shapes depend on its weights' values"):
         activations(Layer(rest), rows())
+
+
+def test_layers_that_loop_over_the_sequence_are_refused_early():
+    steps = []
+
+    def scan(layer, y):
+        for _ in range(10**6):
+            steps.append(None)
+            y = y * 2
+
+    with pytest.raises(ValueError, match="loops over the sequence"):
+        activations(nn.Sequential(*(Layer(scan) for _ in range(32))), rows(), persist_below=0)
+    assert len(steps) <= 1000
+
+
+def test_the_plan_says_that_it_guesses_what_cudnn_keeps():
+    result = plan(nn.LSTM(8, 8), example_input=torch.ones(4, 2, 8), loss_fn=lambda model, x: model(x)[0].sum())
+    assert "cuDNN does not say" in str(result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,8 +184,16 @@ def test_checkpointing_is_offered_where_it_helps():
     model = language_model(8)
     result = plan(model, 4, "2GB", example_input=tokens(32))
     chosen = plan(model, 4, "2GB", example_input=tokens(32), activation_checkpointing=True).recommended
-    assert result.recommended is None and chosen.activation_bytes < result["stage 1"].activation_bytes / 2
+    assert result.recommended == chosen and chosen.activation_bytes < result["stage 1"].activation_bytes / 2
     assert f"Trainer({chosen.trainer_arguments})" in str(result) and '["Block"]' in chosen.trainer_arguments
+
+
+def test_checkpointing_is_preferred_to_offload():
+    model, question = language_model(8), {"example_input": tokens(1), "reserve": "0GB"}
+    memory = plan(model, 2, example_input=tokens(1))["stage 3"].peak_bytes - 1
+    result = plan(model, 2, memory, **question)
+    assert [option.offload for option in result.options if option.fits] == [True, True]
+    assert not result.recommended.offload and "with activation checkpointing, with a peak" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def test_a_count_needs_no_transformers(capsys, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(["plan", "7B", "--devices", "8", "--memory", "40GB"]) == 0
     text = capsys.readouterr().out
-    assert 'Trainer(strategy="group_sharded_bf16_stage_2")' in text
+    assert (
+        'Trainer(devices=8, strategy=GroupShardedStrategy(stage=2, dtype="bf16", checkpoint_format="sharded"))' in text
+    )
     assert "112.0 GB" in text and "Activations are not counted" in text
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
     assert main(["plan", str(tmp_path)]) == 1
@@ -58,7 +60,7 @@ def test_llama_8b_on_four_small_devices_needs_checkpointing_and_offload(capsys, 
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     question = "--devices 4 --memory 24GB --batch-size 2 --sequence-length 2048"
     result = planned(capsys, tmp_path, *question.split())
-    assert result["recommended"] is None and result["activations_counted"]
+    assert result["recommended"] == result["with_checkpointing"] and result["activations_counted"]
     # For each token: three fp32 copies of the logits, and each layer's bf16 input. Offload leaves a quarter of the
     # bf16 weights, and the head is gathered.
     expected = 4096 * (3 * 4 * 128256 + 32 * 2 * 4096) + 2 * 8.03e9 / 4 + 2 * 4096 * 128256
@@ -67,8 +69,46 @@ def test_llama_8b_on_four_small_devices_needs_checkpointing_and_offload(capsys, 
     assert way_out["largest_batch"] == 4
     assert way_out["trainer_arguments"] == (
         'devices=4, strategy=GroupShardedStrategy(stage=3, offload=True, dtype="bf16", '
-        'activation_checkpointing=["LlamaDecoderLayer"])'
+        'activation_checkpointing=["LlamaDecoderLayer"], checkpoint_format="sharded")'
     )
+
+
+def test_muon_has_one_moment_for_each_whole_matrix_of_a_block(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**SMALL, "num_hidden_layers": 2}))
+    others, largest = 2 * 128256 * 4096, 4096 * 14336
+    alone, many = (planned(capsys, tmp_path, "--optimizer", "muon", "--devices", count) for count in (1, 64))
+    assert alone["options"][3]["device_bytes"] == pytest.approx(12 * alone["parameters"] + 4 * others, rel=1e-3)
+    assert many["options"][3]["device_bytes"] == pytest.approx(12 * largest + 16 * others / 64, rel=1e-3)
+
+
+def test_tensor_parallelism_splits_what_the_models_plan_names(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**SMALL, "vocab_size": 1024}))
+    question = tmp_path, "--devices", 4, "--memory", "80GB", "--sequence-length", 4096
+    whole, split = planned(capsys, *question), planned(capsys, *question, "--tensor-parallel-size", 4)
+    held = 16 * whole["parameters"] / 4 / 4  # only the norms stay whole
+    assert split["parameters"] == whole["parameters"]
+    assert split["options"][3]["device_bytes"] == pytest.approx(held, rel=1e-3)
+    assert 0.25 < split["options"][3]["activation_bytes"] / whole["options"][3]["activation_bytes"] < 0.75
+    assert split["recommended"]["trainer_arguments"] == (
+        'devices=8, num_nodes=2, strategy=GroupShardedStrategy(stage=1, dtype="bf16", tensor_parallel_size=4)'
+    )
+    assert main(["plan", str(tmp_path), "--tensor-parallel-size", "3"]) == 1
+    assert "must divide the model's 8 key and value heads" in capsys.readouterr().err
+
+
+def test_a_head_that_the_file_unties_is_counted(capsys, tmp_path):
+    counts = []
+    for tied in (True, False):
+        fields = {"architectures": ["T5ForConditionalGeneration"], "num_layers": 1, "tie_word_embeddings": tied}
+        (tmp_path / "config.json").write_text(json.dumps({**fields, "vocab_size": 100, "d_model": 64}))
+        counts.append(planned(capsys, tmp_path)["parameters"])
+    assert counts[1] - counts[0] == 100 * 64
+
+
+def test_a_model_that_also_reads_images_is_said_to_get_text_alone(capsys, tmp_path):
+    parts = {"text_config": SMALL, "vision_config": {"num_hidden_layers": 1}}
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["LlavaForConditionalGeneration"], **parts}))
+    assert "text alone" in planned(capsys, tmp_path, "--sequence-length", 8)["notes"][0]
 
 
 def test_lora_and_a_quantised_base(capsys, tmp_path):
@@ -186,7 +226,7 @@ def test_a_saved_model_is_counted_with_its_ties_and_head(capsys, tmp_path, monke
         (b"[]", "not a model's config"),
         (b'{"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}', "no model type 'homemade'"),
         (b'{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
-        (b'{"model_type": "llama", "hidden_act": "SILU"}', "does not know hidden_act='SILU'"),
+        (b'{"model_type": "llama", "hidden_act": "SILU"}', "KeyError: 'SILU'"),
     ],
 )
 def test_a_bad_config_is_explained(capsys, tmp_path, contents, message):

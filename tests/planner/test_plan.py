@@ -121,15 +121,15 @@ def test_bytes_a_parameter_follow_the_stages(count):
         ({"memory": "80GB"}, "stage 1"),
         ({"memory": "80GB", "reserve": "40GB"}, "stage 2"),
         ({"memory": "24GiB"}, "stage 3"),
-        ({"memory": "16GB", "devices": 2}, "stage 2, offload"),
-        ({"memory": "11GB", "devices": 2}, "stage 3, offload"),
+        ({"memory": "18GB", "devices": 2}, "stage 2, offload"),
+        ({"memory": "12GB", "devices": 2}, "stage 3, offload"),
         ({"memory": "115GB", "devices": 1, "dtype": "fp16", "reserve": "2GB"}, "DDP"),
     ],
 )
 def test_the_fastest_setting_that_fits_is_recommended(options, name):
     result = plan("7B", **{"devices": 8, **options})
     assert result.recommended.name == name
-    assert f"Trainer(strategy={result.recommended.strategy})" in str(result)
+    assert f"Trainer({result.recommended.trainer_arguments})" in str(result)
     assert "Activations are not counted" in str(result)
 
 
@@ -148,6 +148,25 @@ def test_recommended_strategies_exist(dtype):
 
 def test_the_advice_keeps_the_options_that_it_rests_on():
     assert 'GroupShardedPrecision(dtype="bf16", master_grad=False)' in str(plan("7B", 8, "80GB", master_grad=False))
+
+
+def test_a_setting_that_would_fill_the_device_does_not_fit():
+    result = plan("70B", 16, "80GB")
+    assert result["stage 3"].device_bytes + result["stage 3"].working_bytes < 80e9 and not result["stage 3"].fits
+
+
+@pytest.mark.parametrize(
+    ("host_memory", "on_meta", "sharded"), [("27GB", True, True), ("83GB", False, True), ("85GB", False, False)]
+)
+def test_what_the_host_cannot_hold_whole_is_built_on_the_meta_device_and_saved_in_shards(host_memory, on_meta, sharded):
+    result = plan("7B", 8, "80GB", host_memory=host_memory)  # 28 GB of weights, and 84 GB with the moments
+    assert ("meta device" in str(result)) == on_meta
+    assert ('checkpoint_format="sharded"' in result.recommended.trainer_arguments) == sharded
+
+
+def test_an_option_that_the_plan_would_ignore_is_refused():
+    with pytest.raises(TypeError, match=r"no reshard_after_forward.*persist_below"):
+        plan(1000, reshard_after_forward=False)
 
 
 def test_an_impossible_request_gets_the_fewest_devices():
