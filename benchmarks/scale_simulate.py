@@ -21,7 +21,6 @@ from lightning_shard.engine.comm.control import Control
 from lightning_shard.engine.comm.mesh import Mesh, grid_from_sizes
 from lightning_shard.engine.engine import Engine
 from lightning_shard.engine.grads.loss_scale import LossScale
-from lightning_shard.engine.hooks import casting
 from lightning_shard.engine.plan.footprint import footprint
 from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
 from lightning_shard.meta_init.materializer import set_source
@@ -92,9 +91,7 @@ def simulate(model, ranks, stage):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         start = time.thread_time()
-        # The meta device has neither autocast nor streams. Only the hooks for activations need them.
-        with mock.patch.object(casting, "_save_in_half", return_value=[]):
-            engine = Engine(model, [optimizer], settings, FakeMesh(control, ranks), LossScale(False))
+        engine = Engine(model, [optimizer], settings, FakeMesh(control, ranks), LossScale(False))
         set_up = time.thread_time() - start
     finally:
         dist.destroy_process_group()

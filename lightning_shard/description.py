@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_shard._compat.torch_private import own_parameters
 from lightning_shard.checkpoint.errors import readable_size, some
 from lightning_shard.engine.engine import Engine, engine_of
-from lightning_shard.engine.hooks import fused_embedding, fused_linear, fusing
+from lightning_shard.engine.hooks import fusing, stock_layers
 from lightning_shard.engine.params.bucket import Bucket, sharded_param_of
 from lightning_shard.engine.plan.components import components_of, elements_of
 from lightning_shard.engine.plan.footprint import Footprint, footprint
-from lightning_shard.engine.plan.inspection import sensitive_parameters
+from lightning_shard.engine.plan.half_copies import exact_parameters, origin_of
 from lightning_shard.engine.plan.selection import select_modules
 
 _MOST_ROWS = 24
@@ -191,14 +192,12 @@ def _units(engine: Engine) -> Iterator[UnitDescription]:
 
 def _fp32(engine: Engine) -> Iterator[tuple[str, str]]:
     root, precision = engine.root, engine.settings.precision
-    reasons = {id(param): reason for module in root.modules() for param, reason in sensitive_parameters(module)}
-    for module in select_modules("keep_fp32", root, precision.keep_fp32):
-        reasons.update(dict.fromkeys(map(id, module.parameters()), "named in keep_fp32"))
+    reasons = {id(param): reason for param, reason in exact_parameters(root, engine.settings)}
     for sharded in engine.weights.sharded_params:
         if id(sharded.param) not in engine.parameter_ids:
             reasons[id(sharded.param)] = "the scales of a quantised weight"
         if precision.half is not None and sharded.bucket.key.dtype == torch.float32:
-            reason = reasons.get(id(sharded.param), "in no optimizer, so that updates by hand keep their small steps")
+            reason = reasons.get(id(sharded.param), "small, and no matrix of a stock layer")
             yield sharded.name, "level='O1' casts no weight" if precision.weight_dtype is None else reason
 
 
@@ -232,7 +231,7 @@ def _whole(engine: Engine) -> Iterator[tuple[str, str]]:
 def _unfused(engine: Engine) -> Iterator[tuple[str, str]]:
     chosen = engine.settings.fuse_grad_accumulation
     for name, module in engine.root.named_modules():
-        is_stock = fused_linear.is_stock(module) or fused_embedding.is_stock(module)
+        is_stock = not isinstance(module, torch.jit.ScriptModule) and origin_of(type(module).forward) in fusing.FUSABLE
         if not (is_stock or isinstance(module, nn.Linear | nn.Embedding)):
             continue
         reason: str | None
@@ -240,10 +239,12 @@ def _unfused(engine: Engine) -> Iterator[tuple[str, str]]:
             reason = "fuse_grad_accumulation=False"
         elif not is_stock:
             reason = "its class has a forward of its own"
-        elif (fusion := vars(module).get(fusing.ATTRIBUTE)) is None:
-            reason = fusing.obstacle(module, by_size=chosen == "auto") or "added or changed after set-up"
+        elif (weight := sharded_param_of(own_parameters(module).get("weight"))) is None:
+            reason = "its weight is computed, or is not sharded"
+        elif (layer := vars(module).get(stock_layers.ATTRIBUTE)) is None or layer.fusion is None:
+            reason = fusing.obstacle(weight, by_size=chosen == "auto") or "its forward has been replaced"
         else:
-            reason = fusion.obstacle()
+            reason = layer.fusion.obstacle()
         if reason is not None:
             yield name or type(module).__name__, reason
 

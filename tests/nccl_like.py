@@ -22,6 +22,7 @@ import threading
 import torch
 import torch.distributed as dist
 
+from lightning_shard.engine.comm import before_collectives
 from tests.transports import as_on_nccl
 
 NAME = "nccl_like"
@@ -33,6 +34,8 @@ _for_good = contextlib.ExitStack()  # its ranks are never used again
 
 
 def install():
+    for name in ("allreduce", "barrier"):  # NCCL's calls go through the base class's methods, which the package wraps
+        setattr(Communicator, name, before_collectives._wrapped(getattr(Communicator, name), is_collective=True))
     dist.Backend.register_backend(NAME, Communicator, extended_api=True, devices=["cpu"])
     # torch 2.16 would attach its flight recorder, which needs a backend in C++.
     getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)

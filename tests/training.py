@@ -119,11 +119,11 @@ def one_process(model, make_optimizer, world, steps, accumulate=1, before_step=N
     return model.state_dict()
 
 
-def master_weight_loop(model, make_optimizer, world, steps, dtype, scale=1.0):
+def master_weight_loop(model, make_optimizer, world, steps, dtype, scale=1.0, exact=nn.LayerNorm):
     """O2 by hand: a half copy computes, and its gradients are summed in fp32 for the fp32 model's optimizer."""
     half = copy.deepcopy(model)
     for module in half.modules():
-        if not isinstance(module, nn.LayerNorm):
+        if not isinstance(module, exact):
             for param in module.parameters(recurse=False):
                 param.data = param.data.to(dtype)
     optimizer = make_optimizer(model.parameters())

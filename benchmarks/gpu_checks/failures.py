@@ -63,7 +63,7 @@ FAULTS = {
     "An exception in forward": Fault(_raise, _CAUSE, in_forward=True, saves=True),
     "An exception with a transfer that rank 0 never issues": Fault(_raise_a_transfer_ahead, _CAUSE, saves=True),
     "An exception while rank 0 reads the user's all-reduce": Fault(_raise, _CAUSE, on_rank_0=_read_a_sum),
-    "A kill in forward": Fault(lambda module: os._exit(1), "Another rank has ended", in_forward=True),
+    "A kill in forward": Fault(lambda module: os._exit(1), "has ended, been killed", in_forward=True),
     "A barrier on rank 1 alone": Fault(lambda module: dist.barrier(), "rank 1 waits in a collective"),
 }
 

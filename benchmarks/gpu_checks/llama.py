@@ -19,7 +19,7 @@ from benchmarks.workload import token_batch
 
 # From the smallest to the largest.
 SIZES = {
-    "tiny": Size(layers=2, width=64, hidden=128, heads=4, key_value_heads=2, vocabulary=128, length=16, lr=1e-2),
+    "tiny": Size(layers=2, width=64, hidden=128, heads=4, key_value_heads=2, vocabulary=1024, length=16, lr=1e-2),
     "400M": Size(layers=16, width=1024, hidden=4096, heads=16),
     "1B": Size(layers=16, width=2048, hidden=8192, heads=32),
     "3B": Size(layers=28, width=3072, hidden=8192, heads=24),

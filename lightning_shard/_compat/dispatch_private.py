@@ -17,6 +17,7 @@ GET_IS_META = vars(torch._C.TensorBase)["is_meta"].__get__
 SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 # The operator behind `tensor.to(...)`.
 TO_COPY = torch.ops.aten._to_copy.default
+_BATCH_NORMS = {torch.ops.aten.native_batch_norm, torch.ops.aten.cudnn_batch_norm, torch.ops.aten.miopen_batch_norm}
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 
 
@@ -33,6 +34,8 @@ def is_mutable(op: Any) -> bool:
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments of this call that the operator writes to. One may be a list of tensors, or None."""
+    if op.overloadpacket in _BATCH_NORMS:  # their schemas do not say that they update the running statistics
+        return list(args[3:5]) if args[5] else []
     return [
         args[position] if position < len(args) else kwargs.get(argument.name)
         for position, argument in enumerate(op._schema.arguments)

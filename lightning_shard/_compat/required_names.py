@@ -10,25 +10,24 @@ import torch
 
 NEWEST_TESTED = "2.16.0"
 _NAMES = {
-    "torch.Tensor": "_backward_hooks _make_wrapper_subclass _post_accumulate_grad_hooks _use_count _version",
+    "torch.Tensor": "_backward_hooks _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks _version",
     "torch.UntypedStorage": "_cdata",
     "torch._C": "DisableTorchFunction DisableTorchFunctionSubclass DispatchKeySet TensorBase "
-    "_AutoDispatchBelowAutograd _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
+    "_AutoDispatchBelowAutograd _AutoDispatchBelowADInplaceOrView "
+    "_DisableTorchDispatch _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
     "_SetExcludeDispatchKeyGuard _are_functorch_transforms_active _current_autograd_node "
     "_current_graph_task_id _disabled_torch_function_impl _dispatch_get_registrations_for_dispatch_key "
-    "_dispatch_keys _has_storage _is_fwd_grad_enabled _is_torch_function_mode_enabled _is_tracing "
+    "_dispatch_keys _has_storage _set_throw_on_mutable_data_ptr _is_torch_function_mode_enabled _is_tracing "
     "_len_torch_dispatch_stack _parse_dispatch_key _storage_Use_Count _storage_address "
     "_swap_tensor_impl _will_engine_execute_node",
     "torch._C.DispatchKey": "AutocastCPU AutocastIPU CompositeImplicitAutograd Python",
     "torch._C._autograd": "_enable_record_function _profiler_enabled _top_saved_tensors_default_hooks",
-    "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch._C._dynamo.eval_frame._FrameAction": "SKIP",
     "torch._C._dynamo.eval_frame": "_FrameExecStrategy set_code_exec_strategy",
-    "torch._dynamo.callback.callback_handler": "register_start_callback remove_start_callback start_callbacks",
-    "torch._dynamo.eval_frame": "OptimizedModule",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
     "torch": "_fused_adam_ _fused_adamw_ _lazy_clone",
-    "torch._subclasses.fake_tensor": "DataDependentOutputException DynamicOutputShapeException FakeTensorMode",
+    "torch._subclasses.fake_tensor": "DataDependentOutputException DynamicOutputShapeException FakeTensorMode "
+    "UnsupportedOperatorException",
     "torch._subclasses.fake_tensor.FakeTensor": "__module__",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
     "torch.autograd.Variable._execution_engine": "queue_callback",
@@ -38,9 +37,8 @@ _NAMES = {
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.distributed_c10d": "_get_default_group _get_default_store _pg_map _pg_names",
     "torch.distributed.tensor.DTensor": "_local_tensor _spec",
-    "torch.jit._recursive.ignored_attributes": "append",
     "torch.library": "_scoped_library",
-    "torch.nn.Module": "_apply _call_impl _compiled_call_impl",
+    "torch.nn.Module": "_apply",
     "torch.nn.Module._load_from_state_dict": "__code__",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.ops.aten._local_scalar_dense": "default",

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -29,6 +25,10 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 # `call_without_overrides(function, (), args)` is `function(*args)` under `without_subclass_overrides`, all in C.
 call_without_overrides: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+make_subclass: Any = Tensor._make_subclass
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+# Whether the running backward pass will execute a node. It raises for a leaf whose gradient `autograd.grad` returns.
+will_execute: Callable[[Any], bool] = torch._C._will_engine_execute_node
 profiling = torch._C._autograd._profiler_enabled
 record_operations = torch._C._autograd._enable_record_function  # on this thread
 MODULE_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
@@ -46,7 +46,8 @@ _BASE = vars(torch._C.TensorBase)
 GRAD, REQUIRES_GRAD, SHAPE, VERSION, POST_ACCUMULATE_HOOKS = (
     _BASE[name].__get__ for name in ("grad", "requires_grad", "shape", "_version", "_post_accumulate_grad_hooks")
 )
-DATA_PTR = _BASE["data_ptr"]
+BACKWARD_HOOKS, GET_DATA = _BASE["_backward_hooks"].__get__, _BASE["data"].__get__
+DATA_PTR, STORAGE_OFFSET = _BASE["data_ptr"], _BASE["storage_offset"]
 SET_GRAD, SET_DATA = _BASE["grad"].__set__, _BASE["data"].__set__
 
 
@@ -61,32 +62,16 @@ def set_grads(params: Iterable[Tensor], grads: Iterable[Tensor | None]) -> None:
         list(map(SET_GRAD, params, grads))
 
 
-def set_data_and_classes(params: list[Tensor], data: list[Tensor], classes: list[type]) -> None:
-    with without_subclass_overrides():
-        list(map(SET_DATA, params, data))
-        list(map(setattr, params, repeat("__class__"), classes))
-
-
-def holders(tensors: Sequence[Tensor]) -> list[int]:
-    """For each tensor, a number that is higher the more Python objects and C++ tensors hold it."""
-    return list(map(operator.add, map(sys.getrefcount, tensors), map(_BASE["_use_count"], tensors)))
-
-
-@functools.cache
-def holders_added_by_a_slot() -> int:
-    """How much higher `holders` is for a tensor while it is a `.grad`. It depends on torch's version."""
-    with torch.inference_mode(False):
-        param, grads = torch.zeros(1, device="cpu"), [torch.zeros(1, device="cpu")]
-    (before,) = holders(grads)
-    set_grads([param], grads)
-    return holders(grads)[0] - before
-
-
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable` without the cost of a wrapper, for hooks that only autograd calls."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python call for each argument, which only `torch.func` transforms need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def version_of(tensor: Tensor) -> int:
@@ -115,9 +100,12 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 def grad_destination(accumulator: Node | None) -> Literal["accumulated", "returned", "unwanted"]:
     """What the running backward does with a leaf's gradient. `autograd.grad` returns it."""
     try:
-        return "accumulated" if accumulator and torch._C._will_engine_execute_node(accumulator) else "unwanted"
+        return "accumulated" if accumulator and will_execute(accumulator) else "unwanted"
     except RuntimeError:
         return "returned"
+
+
+has_function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 
 
 def in_function_mode() -> bool:
@@ -151,10 +139,6 @@ def is_trained_with_hooks(param: Tensor, count: int) -> bool:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors, storage objects and slices of storage share this memory."""
     return torch._C._storage_Use_Count(storage._cdata)
-
-
-def users_of_storages(storages: list[torch.UntypedStorage]) -> Iterable[int]:
-    return map(torch._C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages))
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -230,6 +214,10 @@ def add_forward_hooks(
     return remove
 
 
+# The method behind `module.to`, `module.float` and their like. It takes a function of one tensor.
+CONVERT_MODULE = "_apply"
+
+
 def move_all_but(module: nn.Module, params: set[Tensor], device: torch.device) -> None:
     """`module.to(device)` for the rest: buffers, and whatever modules move with them, such as metric states."""
     module._apply(lambda tensor: tensor if tensor in params else tensor.to(device))
@@ -237,11 +225,6 @@ def move_all_but(module: nn.Module, params: set[Tensor], device: torch.device) -
 
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
-
-
-def may_alias_or_edit(op: Any) -> bool:
-    """Whether a dispatcher op may write to an argument, or return a view of one."""
-    return op.namespace == "c10d" or any(argument.alias_info is not None for argument in op._schema.arguments)
 
 
 def ddp_ignored_names(root: nn.Module) -> set[str]:

@@ -28,7 +28,6 @@ from lightning_shard.engine.hooks.wrappers import refuse_ddp_wrappers
 from lightning_shard.engine.hooks.zero_grad import release_in_zero_grad
 from lightning_shard.engine.params.bucket import BucketContext, sharded_param_of
 from lightning_shard.engine.params.given_values import GivenValues
-from lightning_shard.engine.params.guard import speed_up_grad
 from lightning_shard.engine.params.quantised import QuantisedWeights, finish_quantising, with_carriers
 from lightning_shard.engine.params.transient import Transient
 from lightning_shard.engine.params.weights import Weights
@@ -36,11 +35,13 @@ from lightning_shard.engine.plan.inspection import Role, inspect_model, spec_of
 from lightning_shard.engine.plan.param_info import ParamInfo
 from lightning_shard.engine.plan.selection import select_modules
 from lightning_shard.engine.plan.settings import Settings
+from lightning_shard.engine.update import lone_state
 from lightning_shard.engine.update.kinds import require_step_on_host_possible
 from lightning_shard.engine.update.local_clip import require_local_clips_possible
 from lightning_shard.engine.update.optimizer import install
 from lightning_shard.engine.update.replan import Replanner, roles_of
 from lightning_shard.engine.update.shard import OptimizerShard, StepContext, StepStats, optimizer_shard_of
+from lightning_shard.engine.update.state_values import StateTable
 from lightning_shard.kernels.host import is_accelerator
 from lightning_shard.meta_init.materializer import Materializer
 
@@ -90,21 +91,23 @@ class Engine(Transient):
         channel = Channel(mesh.control, settings.replay)
         self.weights = Weights(found, self.context, channel)
         self.reducer = Reducer(self.context, loss_scale, channel)
-        slots = GradSlots(self.reducer, channel)
+        slots = GradSlots(self.reducer, channel, self.weights.reader)
         self._replanner = Replanner(self.weights, self.reducer, slots)
         self.backward = Backward(self.weights, self.reducer, slots, self._replanner)
         self.sync_buffers = BufferSync(root, mesh, settings.sync_buffers)
         self.stats = StepStats()
         after_step = self.sync_buffers if sync_buffers_after_steps else None
         release = GradRelease(self.weights, self.reducer, slots, channel)
+        state = StateTable(self.weights)
+        channel.offers[lone_state.OFFERED_AS] = lambda index: lone_state.offer(self._replanner.shards[index])
         self._step_context = StepContext(
-            self.weights, self.reducer, self.backward, self._replanner, self.stats, after_step, release
+            self.weights, self.reducer, self.backward, self._replanner, self.stats, after_step, release, state
         )
 
         kernels.warm_up(mesh.device, settings.precision.half or torch.float32, settings.state_dtype == "int8")
         materializer.materialize_buffers()
         self.quantised = QuantisedWeights(root, found, self.weights.sharded_params, mesh)
-        torch_private.move_all_but(root, {*self.weights.params, *self.quantised.placed}, mesh.device)
+        self.move_the_rest()
         broadcast_tensors(mesh, shared_buffers(root).values(), MeshAxes.ALL)
         self.quantised.start_from_rank_zero(mesh)
 
@@ -115,12 +118,12 @@ class Engine(Transient):
             self.weights.lay_out(self.weights.sharded_params, specs, given)
         self.reducer.track(self.weights.buckets, self.weights.sharded_params)
         materializer.close()
+        self.weights.early_views.redirect()
 
         self._undo = contextlib.ExitStack()
         for param in self.weights.params:
             vars(param)[_MARK] = self  # only `engine_of` reads it
             self._undo.callback(vars(param).pop, _MARK)
-            self._undo.callback(speed_up_grad(param))
         self._undo.callback(offer_main_grad(self))
         self._undo.callback(release_in_zero_grad(self.weights, release))
         self._undo.callback(refuse_ddp_wrappers(self))
@@ -128,10 +131,9 @@ class Engine(Transient):
         self._undo.callback(self.backward.unwatch_parameters)
         adapt_layers(self.quantised.sharded.values(), self._undo)
         self._scopes = hook_into_modules(root, self.weights, self.backward, found.units, recomputed, self._undo)
-        if settings.overlap and mesh.shards > 1 and not settings.shards_parameters:
-            self.weights.arrivals.enable(root)
-            if settings.sync_buffers and shared_buffers(root):
-                mesh.add_buffer_group()
+        gathers_run_on = settings.overlap and mesh.shards > 1 and not settings.shards_parameters
+        if gathers_run_on and settings.sync_buffers and shared_buffers(root):
+            mesh.add_buffer_group()
         self._set_optimizers(shards)
 
     @property
@@ -149,9 +151,13 @@ class Engine(Transient):
         require_local_clips_possible(shards, self.settings, self.mesh)
         self._set_optimizers(shards, replan=True)
 
+    def move_the_rest(self) -> None:
+        """Brings all that is not sharded to the device: buffers, and the states of metrics. Local."""
+        torch_private.move_all_but(self.root, {*self.weights.params, *self.quantised.placed}, self.mesh.device)
+
     def free_workspace(self) -> None:
         """Between runs: gives back the memory that only training needs. Local."""
-        self.weights.gatherer.flush()
+        self.weights.end_pass()
         self.backward.abandon()
 
     def abandon(self) -> None:
@@ -160,7 +166,7 @@ class Engine(Transient):
             scope.unwind()
         self.backward.abandon()
         self.weights.drop_units()
-        self.weights.arrivals.salvage()
+        self.weights.pending.salvage()
 
     @torch.no_grad()
     def unwrap(self, device: torch.device) -> None:
@@ -190,7 +196,7 @@ class Engine(Transient):
             shard.index, shard.context = index, self._step_context
             shard.sharded_params = {sharded.param: sharded for sharded in self.weights.sharded_params}
         if replan:
-            self._replanner(recast=True)
+            self._replanner(regroup=True)
         for shard in shards:
             if optimizer_shard_of(shard.optimizer) is None:
                 install(shard)

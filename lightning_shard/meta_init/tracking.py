@@ -91,6 +91,12 @@ def follow(tensor: Tensor) -> None:
         _swap_class(tensor)
 
 
+def class_of_parameter(param: Tensor) -> type[Tensor]:
+    """The class that it has when it is not being followed."""
+    own = _own_classes.get(type(param), type(param))
+    return nn.Parameter if own is Tensor else own
+
+
 def release(tensor: Tensor) -> None:
     if (own := _own_classes.get(type(tensor))) is not None:
         # `nn.Parameter(x)` does not make a Parameter of a subclass. It only marks it as one.

@@ -79,6 +79,7 @@ class FakeRun(dispatch_private.TorchDispatchMode):
             if storage in self.on_read:
                 self.on_read[storage]()
         is_known = self._overwritten.isdisjoint(storages) and not any(isinstance(x, FakeTensor) for x in inputs)
+        result: Any
         if not is_known and call in self._outlines:
             result = self._made(self._outlines[call], inputs)
         elif op.is_view or op.namespace == "profiler" or (is_known and self._is_small(op, args, kwargs)):

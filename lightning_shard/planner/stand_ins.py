@@ -9,19 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard.engine.hooks.fusing import Threshold
-from lightning_shard.engine.hooks.shared_cast import cast_once
 from lightning_shard.engine.plan.components import elements_of
 
 # Told the parameter whose gradient goes straight into `main_grad`.
 OnFused = Callable[[Tensor], None]
-_ROWS_PER_ID = 4  # as in fused_embedding.py
 _BLOCK = 64  # 4-bit weights that share an fp32 scale
 _COUNT = "_lightning_shard_count"
 
 
 def fused_linear(layer: Any, threshold: Threshold, scale: float, on_fused: OnFused, x: Tensor) -> Tensor:
     """Whether a call is fused goes by its rows, times `scale`."""
-    x = cast_once(layer, x)
     weight, rows = layer.weight, scale * x.numel() / max(x.size(-1), 1)
     if not (torch.is_grad_enabled() and weight.requires_grad) or rows * weight.numel() < threshold.products:
         return type(layer).forward(layer, x)
@@ -29,11 +26,12 @@ def fused_linear(layer: Any, threshold: Threshold, scale: float, on_fused: OnFus
     return _Fused.apply(_as_autocast_would(x), weight, layer.bias, width, on_fused)
 
 
-def fused_embedding(layer: Any, threshold: Threshold, scale: float, on_fused: OnFused, ids: Tensor) -> Tensor:
+def embedding(layer: Any, dtype: torch.dtype, fuses: bool, scale: float, on_fused: OnFused, ids: Tensor) -> Tensor:
+    """`dtype` is that in which the weight was given."""
     weight = layer.weight
-    if not (torch.is_grad_enabled() and weight.requires_grad) or scale * ids.numel() * _ROWS_PER_ID > len(weight):
-        return type(layer).forward(layer, ids)
-    return _Fused.apply(ids, weight, None, weight.size(1), on_fused)
+    if fuses and torch.is_grad_enabled() and weight.requires_grad and scale * ids.numel() <= len(weight):
+        return _Fused.apply(ids, weight, None, weight.size(1), on_fused).to(dtype)
+    return type(layer).forward(layer, ids).to(dtype)
 
 
 class _Fused(torch.autograd.Function):

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard._compat import fake_private, torch_private
-from lightning_shard.engine.hooks import fused_embedding, fused_linear
 from lightning_shard.engine.hooks.casting import install_casts
-from lightning_shard.engine.hooks.fusing import DEVICE_THRESHOLD, HOST_THRESHOLD
+from lightning_shard.engine.hooks.fusing import DEVICE_THRESHOLD, FUSABLE, HOST_THRESHOLD
 from lightning_shard.engine.hooks.recompute import checkpoint_activations
 from lightning_shard.engine.plan.components import is_quantised
+from lightning_shard.engine.plan.half_copies import EMBEDDING, origin_of
 from lightning_shard.engine.plan.inspection import Inspection
 from lightning_shard.engine.plan.selection import select_modules
 from lightning_shard.engine.plan.settings import Settings
@@ -140,7 +140,7 @@ class Recorder:
         for module in filter(_is_quantised, self.model.modules()):
             vars(copies[id(module)])["forward"] = partial(stand_ins.quantised_linear, copies[id(module)])
         if self.dtypes is not None:
-            self._hook_as_the_engine_does(twin, log, scale)
+            self._hook_as_the_engine_does(twin, params, log, scale)
             for module, units in self.found.units.needs.items():
                 log.watch_forward(copies[id(module)], units)
             for info, param in zip(self.found.params, params, strict=True):
@@ -168,18 +168,21 @@ class Recorder:
                     copies[id(tensor)] = run.fake(tensor)
         return copies
 
-    def _hook_as_the_engine_does(self, twin: nn.Module, log: _Log, scale: float) -> None:
+    def _hook_as_the_engine_does(self, twin: nn.Module, params: list[Tensor], log: _Log, scale: float) -> None:
         threshold = DEVICE_THRESHOLD if self.device_type == "cuda" else HOST_THRESHOLD
+        given = {param: info.given_dtype for info, param in zip(self.found.params, params, strict=True)}
         for module in twin.modules():
-            weight = torch_private.own_parameters(module).get("weight")
-            if weight is not None and weight.numel() >= threshold.weights and "forward" not in vars(module):
-                for real, stand_in in (
-                    (fused_linear, stand_ins.fused_linear),
-                    (fused_embedding, stand_ins.fused_embedding),
-                ):
-                    if real.is_stock(module):
-                        vars(module)["forward"] = partial(stand_in, module, threshold, scale, log.note_fused)
-        install_casts(twin, self.settings.precision, torch.device("cpu"))
+            weight, origin = torch_private.own_parameters(module).get("weight"), origin_of(type(module).forward)
+            if weight not in given or origin not in FUSABLE or "forward" in vars(module):
+                continue
+            fuses = weight.numel() >= threshold.weights
+            if origin == EMBEDDING:
+                forward = partial(stand_ins.embedding, module, given[weight], fuses, scale, log.note_fused)
+                vars(module)["forward"] = forward
+            elif fuses:
+                vars(module)["forward"] = partial(stand_ins.fused_linear, module, threshold, scale, log.note_fused)
+        halves = {param for param in params if param.dtype == self.settings.precision.half}
+        install_casts(twin, self.settings.precision, torch.device("cpu"), halves)
 
 
 def _allow_operations(run: FakeRun, count: float, *_: Any) -> None:

@@ -22,6 +22,7 @@ from lightning_shard.checkpoint.full import save_full
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.engine.comm.control import Control
 from lightning_shard.engine.comm.groups import close_connections, make_host_group
+from lightning_shard.engine.comm.interface import address_for_other_nodes
 from lightning_shard.engine.comm.store import Notes
 from lightning_shard.errors import RankFailure
 from lightning_shard.plugin import lightning_private
@@ -87,7 +88,8 @@ def _all_gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
 
 def open_background_writer(timeout: timedelta | None) -> tuple[BackgroundWriter, dist.ProcessGroup]:
     """Collective. The writer has a group of its own, as its thread's messages must not mix with those of training."""
-    group = make_host_group(timeout, Notes())
+    notes = Notes()
+    group = make_host_group(timeout, notes, address_for_other_nodes(notes))
 
     def send(collective: Callable[[dist.ProcessGroup, Any], list[Any]], value: Any) -> list[Any]:
         try:

@@ -16,7 +16,6 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torchmetrics import Metric
 
 from lightning_shard.engine.engine import Engine
-from lightning_shard.engine.hooks.casting import hint_at_keep_fp32
 from lightning_shard.engine.params.weights import WeightsState
 from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.early_release import EarlyRelease
@@ -24,7 +23,7 @@ from lightning_shard.plugin.namespaces import counterpart, is_a
 from lightning_shard.plugin.on_masters import held_by, run_callbacks_on_masters
 
 _REQUEUE, _TERMINATE = 2, 3
-_EDITED = _MORE_BATCHES = 1  # the least news, in training and in evaluation
+_MORE_BATCHES = 1  # Lowest priority: a signal overrides it.
 _OF_DDP = "'(module|no_sync|require_backward_grad_sync|register_comm_hook|join)'"
 
 
@@ -69,11 +68,9 @@ class RunHooks:
         """Wakes the other ranks, once for each exception."""
         if error is not self._failure:
             self._failure = error
-            if self._engine.settings.precision.weight_dtype is not None:
-                hint_at_keep_fp32(error, self._engine.root)
             self._hint_at_missing_wrapper(error)
             if isinstance(error, Exception):  # Closing the connections would cut off weights that are on their way.
-                self._engine.weights.arrivals.salvage()
+                self._engine.weights.pending.salvage()
                 self._control.finish_plan()
             if not is_a(error, SIGTERMException):  # all ranks have agreed on that one
                 self._control.network.fail_with(error)
@@ -90,10 +87,10 @@ class RunHooks:
 
     def _training_epoch(self, original: Callable[..., Any], *args: Any) -> None:
         original(*args)
-        self._meet_and_obey("the end of the training batches", may_stop=False)
+        self._sync_ranks_and_handle_signals("the end of the training batches", may_stop=False)
 
     def _training_batch(self, original: Callable[..., Any], *args: Any) -> None:
-        self._meet_and_obey("another training batch", may_stop=True)
+        self._sync_ranks_and_handle_signals("another training batch", may_stop=True)
         original(*args)
 
     def _meet_first(self, place: str, original: Callable[[], Any]) -> Any:
@@ -131,13 +128,8 @@ class RunHooks:
             self._control.rendezvous("the sync of a torchmetrics metric")
         original(*args, process_group=process_group)
 
-    def _meet_and_obey(self, place: str, may_stop: bool) -> None:
-        weights = self._engine.weights
-        weights.settle_local_edits()
-        own = self._signal or _EDITED * weights.has_unshared_edits
-        signal = self._control.rendezvous(place, own, f" of epoch {self._trainer.current_epoch}")
-        if signal:
-            weights.share_edits()
+    def _sync_ranks_and_handle_signals(self, place: str, may_stop: bool) -> None:
+        signal = self._control.rendezvous(place, self._signal, f" of epoch {self._trainer.current_epoch}")
         if signal == _REQUEUE and may_stop:
             self._requeue()
         elif signal == _TERMINATE:

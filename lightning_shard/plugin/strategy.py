@@ -27,6 +27,7 @@ from lightning_shard.engine.plan.settings import (
 )
 from lightning_shard.engine.update.optimizer import unwrap_optimizer
 from lightning_shard.engine.update.shard import optimizer_shard_of
+from lightning_shard.engine.update.state import move_to_host
 from lightning_shard.hub import tensor_parallel
 from lightning_shard.meta_init.materializer import recording
 from lightning_shard.plugin import host_copies, lightning_private, report
@@ -107,8 +108,10 @@ class TrainerStrategyMixin(TrainerCheckpointing):
         if self.engine is None:
             optimizers = [unwrap_optimizer(optimizer) for optimizer in _real(self.optimizers)] if fitting else []
             self.engine = Engine(module, optimizers, settings, mesh, precision.scaling)
-        elif fitting:
-            self.engine.adopt(_real(self.optimizers))
+        else:
+            self.engine.move_the_rest()  # Lightning has moved the metrics that it logged to the host
+            if fitting:
+                self.engine.adopt(_real(self.optimizers))
         precision.engine, precision.scaling = self.engine, self.engine.loss_scale
         self.setup_precision_plugin()
         self._steps_before = (precision.scaling.taken_steps, precision.scaling.skipped_steps)
@@ -189,6 +192,8 @@ class TrainerStrategyMixin(TrainerCheckpointing):
             self._give_module_back(self.engine)
         elif running:
             rank_zero_info(f"The run has failed, so the model stays sharded. {_STILL_USABLE}")
+        for shard in filter(None, map(optimizer_shard_of, _real(self.optimizers))):
+            move_to_host(shard)
         if module is None or not any(sharded_param_of(param) or param.is_meta for param in module.parameters()):
             super().teardown()
         else:  # all but the moves to the CPU

@@ -39,9 +39,7 @@ def test_the_list_has_every_private_name_that_is_used():
     assert all_private_paths() <= set(required_names.PATHS)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(torch._C, "_will_engine_execute_node"), (torch.nn.Module, "_compiled_call_impl")]
-)
+@pytest.mark.parametrize(("owner", "name"), [(torch._C, "_will_engine_execute_node"), (torch._C, "_swap_tensor_impl")])
 def test_set_up_names_what_has_moved_and_a_version_that_works(monkeypatch, owner, name):
     model = Net()
     monkeypatch.delattr(owner, name)

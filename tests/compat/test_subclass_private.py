@@ -16,13 +16,13 @@ class Ones(Tensor):
 
 
 def ones():
-    return subclass_private.without_memory(Ones, torch.empty(4, 3, device="meta")[1:].t(), torch.device("cpu"))
+    return subclass_private.without_memory(Ones, (3, 3), (1, 3), torch.float32, torch.device("cpu"), 3)
 
 
-def test_a_tensor_without_memory_has_its_outlines_layout_and_cannot_be_pointed_at():
+def test_a_tensor_without_memory_has_its_layout_and_cannot_be_pointed_at():
     tensor = ones()
     assert (tensor.shape, tensor.stride(), tensor.storage_offset()) == ((3, 3), (1, 3), 3)
-    with pytest.raises(RuntimeError, match="no memory to point at"):
+    with pytest.raises(RuntimeError, match=r"no memory that `.data =` could point at"):
         torch.zeros(1).data = tensor
 
 

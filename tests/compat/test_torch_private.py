@@ -153,17 +153,6 @@ def test_storages_are_told_apart():
     assert torch_private.has_storage(flat) and not torch_private.has_storage(flat.to_sparse())
 
 
-def test_holders_in_python_and_in_cpp_are_counted():
-    tensors, param = [torch.ones(1)], nn.Parameter(torch.ones(1))
-    alone = torch_private.holders(tensors)
-    kept = list(tensors)
-    assert torch_private.holders(tensors) > alone
-    param.grad = kept.pop()
-    assert torch_private.holders(tensors) > alone
-    param.grad = None
-    assert torch_private.holders(tensors) == alone
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_tracing_and_function_transforms_are_noticed():
     seen = []
@@ -245,12 +234,6 @@ def test_every_batch_normalisation_has_one_base():
     kinds = (nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm2d, nn.SyncBatchNorm)
     assert all(issubclass(kind, torch_private.BatchNorm) for kind in kinds)
     assert not issubclass(nn.InstanceNorm1d, torch_private.BatchNorm)
-
-
-def test_operators_that_alias_or_edit_are_known():
-    aten = torch.ops.aten
-    editing = (aten.add_.Tensor, aten.add.out, aten.view.default, torch.ops.c10d.allreduce_.default)
-    assert all(map(torch_private.may_alias_or_edit, editing)) and not torch_private.may_alias_or_edit(aten.add.Tensor)
 
 
 def test_ddps_ignore_list_is_found():

@@ -79,7 +79,7 @@ def rounding_slack(action, expected, before, half):
     """A few roundings of the largest term, for values that gradients go into. Losses and other weights get none."""
     if action.name == "step":
         sizes = {key: value - before[key[1]] for key, value in expected.items() if key[0] == "weights"}
-    elif action.name == "read_state":
+    elif action.name in ("read_state", "read_optimizers"):
         sizes = {key: value for key, value in expected.items() if key[0] == "optimizer" and key[-1] != "step"}
     else:
         sizes = expected if action.name in ("read_gradient", "clip_by_norm") else {}

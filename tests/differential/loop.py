@@ -5,6 +5,7 @@ import copy
 import warnings
 
 import torch
+import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 
@@ -31,10 +32,17 @@ GRADIENT_EDITS = {
 WEIGHT_EDITS = {
     "clamp_": lambda param: param.clamp_(-0.125, 0.125),
     "copy_ to data": lambda param: param.data.copy_(8 * noise(param) + 2**-6),
+    "normalize": lambda param: param.copy_(param / param.norm().clamp(min=0.1) * param.numel() ** 0.5 / 4),
+    "mirror": lambda param: param.data.copy_((param + param.flatten().flip(0).view(param.shape)) / 2),
+    "below the rounding": lambda param: param.mul_(1 - 2**-14),
     "one element": lambda param: param.data[(-1,) * param.ndim].fill_(0.25),
     "assign data": lambda param: setattr(param, "data", torch.empty_like(param).copy_(4 * noise(param) + 2**-7)),
 }
 HOOKS = {"halve": lambda grad: grad / 2, "not linear": lambda grad: grad.abs(), "look only": lambda grad: None}
+
+
+def _entries(states):
+    return {(i, index): entry for i, state in enumerate(states) for index, entry in state["state"].items() if entry}
 
 
 class Loop:
@@ -48,10 +56,18 @@ class Loop:
         self.params, self.weights = dict(trained.named_parameters()), dict(model.named_parameters())
         self.set_requires_grad(scenario.frozen, False)
         groups = [{**group, "params": [self.params[name] for name in group["params"]]} for group in scenario.groups]
-        self.optimizer = make_optimizer(groups)
-        for group in self.optimizer.param_groups:
-            group["lr"] *= group.pop("lr_factor", 1)
+        self.optimizers = list(map(make_optimizer, [[each] for each in groups] if scenario.several else [groups]))
+        self.lr = self.optimizers[0].defaults["lr"] * scenario.lr_factor
+        for group in self.groups():
+            group["lr"] = self.lr * group.pop("lr_factor", 1)
         self.handles, self.saved = [], None
+
+    def groups(self):
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def barrier(self):
+        if dist.is_initialized():
+            dist.barrier()
 
     def take(self, action):
         arguments = {key: value for key, value in action.arguments.items() if key != "rank"}
@@ -60,7 +76,9 @@ class Loop:
             return copy.deepcopy(getattr(self, action.name)(**arguments))
 
     def autocast(self):
-        return torch.autocast(self.model.device, self.scenario.half, enabled=self.scenario.half is not None)
+        return torch.autocast(
+            self.model.device, self.scenario.half, enabled=self.scenario.half is not None, cache_enabled=False
+        )
 
     def losses(self, rank, batch, penalty_on=None, infinite=None, detour=None):
         """The model's loss, and what is differentiated. The extra terms use a parameter outside its module."""
@@ -86,8 +104,9 @@ class Loop:
             for param in self.params.values():
                 param.grad = None
         else:
-            owners = {"optimizer": self.optimizer, "model": self.trained, "layers": self.trained.layers}
-            owners[how.removesuffix(", to zero")].zero_grad(set_to_none=not how.endswith("to zero"))
+            owners = {"optimizer": self.optimizers, "model": [self.trained], "layers": [self.trained.layers]}
+            for owner in owners[how.removesuffix(", to zero")]:
+                owner.zero_grad(set_to_none=not how.endswith("to zero"))
 
     def clip_by_norm(self, limit, norm_type):
         norm = clip_grad_norm_(self.params.values(), limit, norm_type).float()
@@ -118,11 +137,11 @@ class Loop:
             self.weights[name].requires_grad_(value)
 
     def add_param_group(self, names):
-        self.optimizer.add_param_group({"params": [self.params[name] for name in names]})
+        self.optimizers[-1].add_param_group({"params": [self.params[name] for name in names], "lr": self.lr})
 
     def change_lr(self, group, factor):
-        groups = self.optimizer.param_groups
-        groups[group % len(groups)]["lr"] = factor * self.optimizer.defaults["lr"]
+        groups = self.groups()
+        groups[group % len(groups)]["lr"] = factor * self.lr
 
     def add_hook(self, name, how):
         self.handles.append(self.weights[name].register_hook(HOOKS[how]))
@@ -132,15 +151,19 @@ class Loop:
             self.handles.pop().remove()
 
     def read_state(self):
-        self.saved = copy.deepcopy({"model": self.masters(), "optimizer": self.optimizer.state_dict()})
-        state = {index: entry for index, entry in self.saved["optimizer"]["state"].items() if entry}
-        return {"weights": dict(self.saved["model"]), "optimizer": state}
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        self.saved = copy.deepcopy({"model": self.masters(), "optimizer": states})
+        return {"weights": dict(self.saved["model"]), "optimizer": _entries(states)}
+
+    def read_optimizers(self):
+        return {"optimizer": _entries(optimizer.state_dict() for optimizer in self.optimizers)}
 
     def load_state(self, parts):
         if "model" in parts:
             self.load_masters(self.saved["model"])
         if "optimizer" in parts:
-            self.optimizer.load_state_dict(copy.deepcopy(self.saved["optimizer"]))
+            for optimizer, state in zip(self.optimizers, self.saved["optimizer"], strict=True):
+                optimizer.load_state_dict(copy.deepcopy(state))
 
     def reload_state_dict(self):
         self.model.load_state_dict(self.model.state_dict())

@@ -90,9 +90,12 @@ def on_second_stream(call, x):
 
 
 def _meet(x):
+    """In forward and in backward, even on a rank where nothing before it is trained."""
+    zero = x.new_zeros((), requires_grad=True)
     if dist.is_initialized():
         dist.all_reduce(x.new_ones(1))
-    return x
+        zero.register_hook(lambda grad: dist.all_reduce(grad.new_ones(1)))
+    return x + zero
 
 
 DETOURS = {

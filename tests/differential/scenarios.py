@@ -37,6 +37,8 @@ class Scenario:
     settings: dict
     actions: list[Action]
     late: bool  # it begins with steady steps, so that its changes meet a replayed schedule
+    lr_factor: float = 1.0  # a small one makes most updates vanish in a half dtype's rounding
+    several: bool = False  # each group has an optimizer of its own
 
     @property
     def half(self):
@@ -47,7 +49,11 @@ class Scenario:
         lines = [f"seed {self.seed}, on {self.world} ranks", f"settings: {self.settings}"]
         lines += [f"model: width={model.width}, tied_head={model.tied_head}, shuffled={model.shuffled}"]
         lines += [f"  layers.{index}: {layer}" for index, layer in enumerate(model.layers)]
-        lines += [f"frozen: {self.frozen}", f"optimizer: {self.optimizer}", *(f"  {group}" for group in self.groups)]
+        lines += [
+            f"frozen: {self.frozen}",
+            f"optimizer: {self.optimizer}, lr x {self.lr_factor}, several={self.several}",
+        ]
+        lines += [*(f"  {group}" for group in self.groups)]
         return "\n".join([*lines, "actions:", *(f"{index:4} {action}" for index, action in enumerate(self.actions))])
 
 
@@ -71,21 +77,22 @@ def draw(seed):
     names = [name for name, _ in Model(architecture, seed).named_parameters()]
     optional = [name for name in names if name != ALWAYS_TRAINED]
     frozen = dice.mostly([], [dice.some(optional, len(optional))], 0.4)
-    # In a half dtype, a parameter that is trained by no optimizer would keep fp32 weights.
-    left_out = dice.mostly([], [dice.some(frozen if "dtype" in settings else optional)], 0.4)
+    left_out = dice.mostly([], [dice.some(optional)], 0.3)
     groups = [{"params": []}, {"params": [], "lr_factor": 0.5}, {"params": [], "weight_decay": 0.0}]
     count = dice.mostly(1, (2, 3), 0.5)
     for name in dice.sample(names, len(names)) if dice.chance(0.2) else names:
         if name not in left_out:
             dice.choice(groups[:count])["params"].append(name)
     optimizer = dice.mostly(dice.choice(("SGD with momentum", "AdamW")), OPTIMIZERS, 0.7)
-    script = _Script(dice, world, settings, names, frozen, left_out)
+    script = _Script(dice, world, architecture, names, frozen, left_out)
     groups = [group for group in groups if group["params"]]
-    actions = script.write_late_changes(architecture) if late else script.write()
+    actions = script.write_late_changes() if late else script.write()
     if dice.chance(0.2):
         layers = tuple(replace(layer, second_stream=dice.chance(0.5)) for layer in architecture.layers)
         architecture = replace(architecture, layers=layers)
-    return Scenario(seed, world, architecture, frozen, optimizer, groups, settings, actions, late)
+    lr_factor = dice.mostly(1.0, [0.02], 0.4)
+    several = dice.chance(0.4)
+    return Scenario(seed, world, architecture, frozen, optimizer, groups, settings, actions, late, lr_factor, several)
 
 
 def _architecture(dice, steady):
@@ -105,7 +112,7 @@ def _settings(dice, world, architecture):
     stage = dice.randint(1, 3)
     layers = [f"layers.{index}" for index in range(len(architecture.layers))]
     options = {
-        "dtype": (0.3, ("bf16", "bf16", "fp16")),
+        "dtype": (0.5, ("bf16", "bf16", "fp16")),
         "bucket_size": (0.8, (1, 40, 150, 600)),
         "fuse_grad_accumulation": (0.7, (True, False)),
         "overlap": (0.25, [False]),
@@ -129,11 +136,10 @@ def _settings(dice, world, architecture):
 class _Script:
     """Training steps, with other actions strewn between their parts."""
 
-    def __init__(self, dice, world, settings, names, frozen, left_out):
-        self.dice, self.world, self.half = dice, world, "dtype" in settings
+    def __init__(self, dice, world, architecture, names, frozen, left_out):
+        self.dice, self.world, self.depth = dice, world, len(architecture.layers)
         self.names, self.frozen, self.left_out = names, set(frozen), list(left_out)
-        self.untrained = set(frozen)
-        self.actions, self.batches, self.weight_edits, self.saved = [], 0, 0, False
+        self.actions, self.batches, self.saved = [], 0, False
         # Some scripts are plain, since a path that is taken only when nothing unusual happens needs testing too.
         self.rate = dice.choice((0.0, 0.2, 0.4, 0.6))
 
@@ -144,23 +150,29 @@ class _Script:
         self.add("read_state")
         return self.actions
 
-    def write_late_changes(self, architecture):
+    def write_late_changes(self):
         dice, self.rate = self.dice, max(self.rate, 0.2)
-        is_usual = all(layer.used in ("always", "never") for layer in architecture.layers)
         for steady_steps in (STEPS_TO_LEARN, dice.randint(0, 2), dice.randint(0, 1)):
             for _ in range(steady_steps):
                 self.steady_step()
             if dice.chance(0.6):
-                # A collective between layers needs all ranks, and none may be waiting for another's shards there.
-                meets = is_usual and steady_steps == STEPS_TO_LEARN and dice.chance(0.4)
-                kind = "runs a collective" if meets else dice.choice(list(DETOURS)[:-1])
-                ranks = range(self.world) if meets else dice.some(range(self.world), self.world)
-                self.steady_step(detour=Detour(kind, dice.randrange(len(architecture.layers)), tuple(ranks)))
+                self.steady_step(detour=self.detour())
             else:
                 dice.choice((self.on_weights, self.on_weights, self.on_training, self.on_state))()
                 self.training_step()
         self.add("read_state")
         return self.actions
+
+    def detour(self):
+        kind = self.dice.mostly("runs a collective", DETOURS, 0.75)
+        ranks = range(self.world) if kind == "runs a collective" else self.dice.some(range(self.world), self.world)
+        return Detour(kind, self.dice.randrange(self.depth), tuple(ranks))
+
+    def alone(self, name, /, **arguments):
+        """The others go on, or wait for this rank in a collective of their own."""
+        self.add(name, **arguments, rank=self.dice.randrange(self.world))
+        if self.dice.chance(0.5):
+            self.add("barrier")
 
     def steady_step(self, **options):
         self.add("backward", batch=self.batch(), **options)
@@ -188,6 +200,8 @@ class _Script:
                 options["penalty_on"] = dice.choice(self.names)
             if dice.chance(self.rate / 5):
                 options["hook_after_forward"] = dice.choice(self.trainable())
+            if dice.chance(self.rate / 3):
+                options["detour"] = self.detour()
             if last and overflows:
                 stepped = [name for name in self.names if name not in self.left_out]
                 options["infinite"] = (dice.choice(stepped), dice.randrange(self.world))
@@ -195,6 +209,9 @@ class _Script:
                 self.before_ranks_meet()
             self.add("backward", batch=self.batch(), **options)
             if not (last and overflows):
+                if "no_sync" not in options and dice.chance(self.rate / 3):
+                    self.add("read_gradient", **self.some_read(), rank=dice.randrange(self.world))
+                    self.add("barrier")
                 self.strew(*[self.on_gradients] * 5, self.on_weights, self.on_training)
         if dice.chance(0.35):
             self.add("clip_by_norm", limit=dice.choice((0.1, 0.5, 100.0)), norm_type=2.0)
@@ -212,14 +229,10 @@ class _Script:
         if self.dice.chance(self.rate / 2):
             self.add("read_gradient", **self.some_read(), rank=self.dice.randrange(self.world))
         elif self.dice.chance(self.rate / 3):
-            self.add("assign_gradient", name=self.dice.choice(self.assignable()), by_rank=True)
+            self.add("assign_gradient", name=self.dice.choice(self.trainable()), by_rank=True)
 
     def trainable(self):
         return [name for name in self.names if name not in self.frozen]
-
-    def assignable(self):
-        """A half parameter takes an fp32 gradient only once it has been trained."""
-        return [name for name in self.trainable() if not (self.half and name in self.untrained)]
 
     def some_read(self):
         return {"name": self.dice.choice(self.names), "how": self.dice.choice(list(GRADIENT_READS))}
@@ -234,7 +247,7 @@ class _Script:
             case 2 | 3 | 4:
                 self.add("edit_gradient", name=name, how=dice.choice(list(GRADIENT_EDITS)))
             case 5:
-                self.add("assign_gradient", name=dice.choice(self.assignable()), by_rank=False)
+                self.add("assign_gradient", name=dice.choice(self.trainable()), by_rank=False)
             case 6:
                 self.add("zero_grad", how=dice.choice([*CLEARINGS, "layers"]))
             case _:
@@ -249,18 +262,16 @@ class _Script:
 
     def on_weights(self):
         dice, name = self.dice, self.dice.choice(self.names)
-        who = dice.mostly({}, [{"rank": dice.randrange(self.world)}], 0.4)
+        add = dice.mostly(self.add, [self.alone], 0.5)
         match dice.randrange(6):
-            # A half weight that gets no gradient and is edited for a third time is refused.
-            case 0 | 1 if not self.half or self.weight_edits < 2:
-                self.weight_edits += 1
+            case 0 | 1:
                 self.add("edit_weight", name=name, how=dice.choice(list(WEIGHT_EDITS)))
             case 2:
                 self.add("edit_gathered", name=name, whole_model=dice.chance(0.5), first_rank_only=dice.chance(0.5))
             case 3:
-                self.add("read_weight", name=name, **who)
+                add("read_weight", name=name)
             case _:
-                self.add("evaluate", batch=self.batch(), mode=dice.choice(("no_grad", "inference_mode")), **who)
+                add("evaluate", batch=self.batch(), mode=dice.choice(("no_grad", "inference_mode")))
 
     def on_training(self):
         dice = self.dice
@@ -289,7 +300,9 @@ class _Script:
         dice = self.dice
         if self.saved and dice.chance(0.7):
             self.add("load_state", parts=dice.choice((["model"], ["optimizer"], ["model", "optimizer"])))
-        elif not self.half and dice.chance(0.2):
+        elif dice.chance(0.2):
+            self.alone("read_optimizers")
+        elif dice.chance(0.2):
             self.add("reload_state_dict")
         else:
             self.saved = True

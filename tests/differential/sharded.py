@@ -20,7 +20,8 @@ class Sharded(Loop):
         if scenario.optimizer == "LAMB":
             make_optimizer = partial(DistributedFusedLamb, **make_optimizer.keywords)
         super().__init__(scenario, model, model, make_optimizer)
-        self.optimizer = shard_optimizer(model, self.optimizer, **scenario.settings)
+        for optimizer in self.optimizers:
+            self.optimizer = shard_optimizer(model, optimizer, **scenario.settings)
 
     def masters(self):
         return full_state_dict(self.model)
@@ -53,7 +54,8 @@ class Sharded(Loop):
         return seen
 
     def step(self, closure):
-        self.optimizer.step(*[lambda: None] if closure else [])
+        for optimizer in self.optimizers:
+            optimizer.step(*[lambda: None] if closure else [])
         seen = {"skipped steps": self.optimizer.skipped_steps, "loss scale": self.optimizer.loss_scale}
         seen["has a gradient"] = {name: param.grad is not None for name, param in self.params.items()}
         return {**seen, "weights": dict(self.masters())} if self.scenario.half else seen

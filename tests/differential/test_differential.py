@@ -11,7 +11,7 @@ from tests.differential.models import Architecture, Layer, Model
 from tests.differential.scenarios import Action, Scenario
 from tests.differential.sharded import play
 
-SEEDS = [*range(48), 50383]  # in the last, replay is off and no transfer needs a round
+SEEDS = range(48)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
+from lightning_shard.engine.params.bucket import sharded_param_of
 from tests import ranks
 from tests.training import FP32, STAGES, Net, batch, loss_of, sgd, small
 
@@ -128,5 +129,4 @@ compare_fused = functools.partial(compare, fuse_grad_accumulation=True)
 
 def computed_with(param):
     """The weights that the model computes with, in their own dtype."""
-    with torch.autocast("cpu"), torch.inference_mode():
-        return param.clone()
+    return param.detach().to(sharded_param_of(param).bucket.key.dtype, copy=True)

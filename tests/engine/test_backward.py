@@ -201,7 +201,7 @@ class Spares(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.stem = nn.Linear(7, 12)
-        self.layers = nn.ModuleList(nn.Linear(12, 12) for _ in range(2 * depth))
+        self.layers = nn.ModuleList(nn.Linear(12, 12, bias=False) for _ in range(2 * depth))
         self.head = nn.Linear(12, 3)
 
     def forward(self, x):

@@ -117,9 +117,9 @@ def mixed():
 
 
 @on_ranks(2)
-def test_normalisation_layers_and_named_modules_stay_fp32():
-    everything = {name for name, _ in mixed().named_parameters() if "norm" not in name}
-    cases = [([], ()), ([Router], ("head",)), (["Router"], ("head",)), ([f"{__name__}.Router"], ("head",))]
+def test_only_matrices_of_stock_layers_that_are_not_named_get_a_half_copy():
+    everything = {name for name, param in mixed().named_parameters() if param.ndim == 2 and "head" not in name}
+    cases = [([], ()), (["Block"], ("blocks",)), (["tests.training.Block"], ("blocks",))]
     cases += [(["blocks.*.up"], ("blocks.0.up", "blocks.1.up")), ("stem", ("stem",)), ([Block], ("blocks",))]
     for stage in STAGES:
         for keep_fp32, kept in cases:
@@ -137,7 +137,7 @@ def test_modules_that_transformers_marks_stay_fp32():
 
     for stage in STAGES:
         run = Sharded(stage, nn.Sequential(Marked(depth=1)), dtype="fp16")
-        assert half_names(run.model) == {f"0.{m}.{p}" for m in ("blocks.0.up", "head") for p in ("weight", "bias")}
+        assert half_names(run.model) == {"0.blocks.0.up.weight", "0.head.weight"}
 
 
 @pytest.mark.parametrize("promote", [True, False])
@@ -146,7 +146,7 @@ def test_outside_autocast_the_model_computes_in_fp32(promote):
     def build():
         model = small_net()
         model.head = Router(12, 3)
-        return model.bfloat16().float()
+        return model
 
     expected, data = build(), batch(0, 0)
     loss_of(expected, data).backward()
@@ -155,18 +155,17 @@ def test_outside_autocast_the_model_computes_in_fp32(promote):
         with torch.inference_mode():
             assert_close(run.model(data[0]), expected(data[0]))
         loss_of(run.model, data).backward()
-        assert_close(run.model.stem.weight.grad.clone(), expected.stem.weight.grad, rtol=2**-8, atol=1e-7)
+        assert_close(run.model.stem.weight.grad.clone(), expected.stem.weight.grad)
         assert run.model.stem.weight is run.params[0] and computed_with(run.params[0]).dtype == torch.bfloat16
 
 
 @on_ranks(2)
 def test_a_layer_that_leaves_autocast_computes_in_fp32():
     for stage in STAGES:
-        runs = [Sharded(stage, mixed().bfloat16().float(), dtype="bf16", keep_fp32=kept) for kept in ([], ["Router"])]
+        runs = [Sharded(stage, mixed(), dtype="bf16", keep_fp32=kept) for kept in ([], ["Router"])]
         for run in runs:
             run.backward(0)
-        rounded, exact = (run.model.head.weight.grad.clone() for run in runs)
-        assert (rounded - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
+        exactly(*(run.model.head.weight.grad.clone() for run in runs))
 
 
 def first(output):

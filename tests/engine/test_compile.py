@@ -1,5 +1,6 @@
 """`torch.compile`, mostly through Dynamo and AOTAutograd alone, since Inductor's code generation is slow."""
 
+import itertools
 import shutil
 
 import pytest
@@ -8,10 +9,13 @@ import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
+from lightning_shard.engine.engine import engine_of
 from tests import ranks
+from tests.engine.side_by_side import naming
 from tests.marks import slow_except
 from tests.training import (
     FP32,
@@ -72,6 +76,70 @@ def check_losses(level):
 @pytest.mark.parametrize("level", slow_except(["O2"], ["O1", "O2"]))
 def test_compiled_losses_are_the_eager_ones(level):
     ranks.run(2, check_losses, level)
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_head=2, n_layer=3, use_cache=False, **dropout))
+
+    def loss(step):
+        ids = torch.randint(32, (2, 6), generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+        return model(ids, labels=ids).loss
+
+    return model, model.transformer.h, loss
+
+
+def net():
+    model = Net(depth=3)
+    return model, model.blocks, lambda step: loss_of(model, batch(dist.get_rank(), step))
+
+
+def train_checkpointed(stage, how, backend, in_place=False):
+    model, blocks, loss = gpt2() if how == "transformers" else net()
+    options = {"activation_checkpointing": [type(blocks[0])]} if how == "option" else {}
+    if how == "transformers":
+        model.gradient_checkpointing_enable()
+    for index, block in enumerate(blocks):
+        blocks[index] = checkpoint_wrapper(block) if how == "wrapper" else block
+        if backend is not None and in_place:
+            blocks[index].compile(backend=backend, fullgraph=True)
+        elif backend is not None:
+            blocks[index] = torch.compile(blocks[index], backend=backend, fullgraph=True)
+    optimizer = shard_optimizer(model, sgd(model.parameters()), dtype="bf16", **small(stage), **options)
+    found = []
+    for step in range(3):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            with torch.autocast("cpu"):
+                found.append(loss(step))
+            units = engine_of(model).weights.gatherer.units
+            assert sum(unit.is_gathered for unit in units) <= 3
+            found[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(found).detach()
+
+
+def check_checkpointed(how, stages, forms):
+    expected = train_checkpointed(2, how, None)
+    for stage, in_place in itertools.product(stages, forms):
+        with naming(f"stage {stage}, in place: {in_place}"):
+            backend = Recorder()
+            assert_close(train_checkpointed(stage, how, backend, in_place), expected, rtol=2**-7, atol=0)
+            assert len(backend.graphs) == 1, "equal blocks share one graph"
+
+
+@pytest.mark.parametrize("how", slow_except(["wrapper"], ["wrapper", "option", "transformers"]))
+def test_compiled_and_checkpointed_blocks_share_one_whole_graph_at_stage_3(how):
+    ranks.run(2, check_checkpointed, how, [3], [False, True])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["wrapper", "option", "transformers"])
+def test_so_they_do_at_the_lower_stages(how):
+    ranks.run(2, check_checkpointed, how, [1, 2], [False, True], limit=240)
 
 
 def check_trainer():

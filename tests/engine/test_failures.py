@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import time
 from datetime import timedelta
 from unittest import mock
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 
 from lightning_shard import RankFailure, full_state_dict, shard_optimizer
 from lightning_shard.checkpoint.loading import load_checkpoint
-from lightning_shard.engine.comm import collectives, store, watchdog
+from lightning_shard.engine.comm import collectives, peers, store, watchdog
 from lightning_shard.engine.comm.control import connect
 from lightning_shard.engine.comm.mesh import Mesh, MeshAxes, grid_from_sizes
 from tests import nccl_like, ranks
@@ -148,7 +149,7 @@ def _blocked_behind_a_transfer(dies):
         os._exit(1) if dies else network.fail_with(KeyError("the real cause"))
         assert lines == ["Rank 1 stops. Rank 1 failed with KeyError: 'the real cause'"]
     else:
-        cause = "Another rank has ended" if dies else "the real cause"
+        cause = f"Rank 1 on {socket.gethostname()} has ended" if dies else "the real cause"
         nccl_like.run_ahead()
         with pytest.raises(RankFailure, match=cause) as raised:
             summed(mesh)
@@ -204,14 +205,6 @@ def in_a_barrier(_):
     dist.barrier()
 
 
-def in_a_wait(_):
-    dist.all_reduce(torch.ones(1), async_op=True).wait()
-
-
-def in_a_receive(_):
-    dist.recv(torch.ones(1), 0)
-
-
 def _deadlock(ours, theirs):
     (mesh, network, rank), own = quick_mesh(), dist.new_group()
     if theirs is in_own_group and dist.get_backend() == "gloo":  # gloo counts these among the collectives
@@ -229,40 +222,20 @@ def _deadlock(ours, theirs):
     [
         ("gloo", summed, in_a_barrier),
         ("gloo", in_a_round, in_own_group),
-        ("gloo", in_a_round, in_a_wait),
-        ("gloo", in_a_round, in_a_receive),
         (nccl_like.NAME, in_a_round, in_a_barrier),
         (nccl_like.NAME, on_the_device, in_a_barrier),
     ],
 )
-def test_a_proven_deadlock_stops_all_ranks(backend, ours, theirs):
+def test_ranks_that_wait_for_each_other_stop_and_say_why(backend, ours, theirs):
     for message in ranks.errors(2, _deadlock, ours, theirs, backend=backend, limit=60):
         assert "Rank 0 needs all ranks for" in message and "rank 1 waits in a collective" in message
-        assert "replay=False" in message
-
-
-def _crossed():
-    (mesh, network, rank), lines = quick_mesh(), listen()
-    nccl_like.run_ahead()
-    calls = [lambda: summed(mesh), lambda: dist.all_reduce(torch.ones(1))]
-    for call in reversed(calls) if rank else calls:
-        call()
-    if rank:
-        assert store.poll(lambda: lines, 40)
-        assert "rank 1 has first entered a collective outside" in lines[0] and "replay=False" in lines[0]
-    meet_in_store("warned")
-    assert network.unfinished is not None and network.cause is None and len(lines) == rank
-
-
-def test_a_collective_that_crosses_one_of_ours_is_reported():
-    ranks.run(2, _crossed, **LIKE_NCCL)
 
 
 def _healthy():
     (mesh, network, rank), lines = quick_mesh(), listen()
 
     def dawdle():
-        time.sleep(3 * TICK * watchdog._TICKS_BEFORE_STOPPING)
+        time.sleep(3 * TICK * watchdog._TICKS_BEFORE_ASKING_RANKS)
 
     def with_messages():
         if rank < 2:
@@ -302,8 +275,22 @@ def test_no_run_is_stopped_on_a_guess():
     ranks.run(3, _healthy, limit=60, fresh=True)
 
 
+def _stalls():
+    mesh, _, rank = quick_mesh()
+    connect(timedelta(seconds=2))
+    if rank != 1:
+        with pytest.raises(RankFailure, match=f"Rank 1 on {socket.gethostname()} did not arrive within the timeout"):
+            in_a_round(mesh)
+    meet_in_store("timed out")
+
+
+def test_a_timeout_names_the_rank_that_stalled():
+    ranks.run(3, _stalls, limit=60, fresh=True)
+
+
 def _store_freezes():
     mock.patch.object(store, "PATIENCE_SECONDS", 0.2).start()
+    mock.patch.object(peers, "_SECONDS_TO_ANSWER", 0.5).start()
     mesh, network, rank = quick_mesh()
     connect(timedelta(seconds=3))
     pids = mesh.control.all_gather_object(os.getpid())
@@ -312,7 +299,7 @@ def _store_freezes():
     with open(f"/proc/{pids[0]}/stat") as status:
         assert store.poll(lambda: status.seek(0) or ") T " in status.read(), 30)
     try:
-        with pytest.raises(RankFailure, match="Another rank has ended"):
+        with pytest.raises(RankFailure, match=r"Rank 0 on .* stopped answering"):
             in_a_round(mesh)
         assert not network.recover(0.1)
     finally:

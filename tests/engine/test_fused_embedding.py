@@ -64,10 +64,10 @@ def fused_calls(run):
 
 
 @on_ranks(2)
-def test_it_is_used_for_tables_that_are_much_longer_than_the_batch():
+def test_it_is_used_for_tables_that_are_longer_than_the_batch():
     for stage in STAGES:
         assert fused_calls(Fused(stage, Lookup(), dtype="bf16")) == 1
-        assert fused_calls(Fused(stage, Lookup(rows=100))) == 0
+        assert fused_calls(Fused(stage, Lookup(rows=27))) == 0
         assert fused_calls(Fused(stage, Lookup(), fuse_grad_accumulation=False)) == 0
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_shard import describe
 from lightning_shard.engine.hooks import fused_linear
 from tests.engine.side_by_side import Fused, Sharded, compare, compare_fused, exactly, on_ranks, small_net
 from tests.training import STAGES, batch, loss_of
@@ -116,7 +117,7 @@ def test_by_default_the_layers_work_decides():
 
     for stage in STAGES:
         run = Sharded(stage, build())
-        assert ["forward" in vars(layer) for layer in run.model] == [False, True, False]
+        assert list(describe(run.model).unfused) == ["0", "2"]
         assert fused_shapes(run, with_rows(64)) == [(128, 256)]
         assert fused_shapes(run, with_rows(60)) == []
     compare(lambda run: [run.train(1, loss=with_rows(count)) for count in (64, 4, 64)], build)

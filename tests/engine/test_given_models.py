@@ -1,4 +1,4 @@
-"""Models that come with aliases, ignored weights or adapters, and errors that do or do not need `keep_fp32`."""
+"""Models that come with aliases, ignored weights or adapters."""
 
 import warnings
 
@@ -10,22 +10,41 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 
-from lightning_shard import GroupShardedPrecision
-from tests.engine.side_by_side import Ordinary, Sharded, exactly, on_ranks, small_net
-from tests.training import FP32, STAGES, Module, batches, loader, sgd, strategy, trainer
+from tests.engine.side_by_side import Ordinary, Sharded, compare, exactly, on_ranks, small_net
+from tests.training import FP32, STAGES, sgd
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@on_ranks(2)
+def test_a_view_from_before_sharding_follows_its_weight(frozen):
+    def script(run):
+        for _ in range(2):
+            run.train(1)
+            for view in run.model.views:
+                view.mul_(0.5)
+        return [view.clone() for view in run.model.views], run.model.snapshot
+
+    def build():
+        model = small_net()
+        model.head.requires_grad_(not frozen)
+        model.views = [model.head.weight.data[1:, ::2], model.head.bias.detach()[:2]]
+        model.snapshot = model.head.weight.detach().clone()
+        return model
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        compare(script, build)
+        run = Sharded(2, build(), dtype="bf16")
+        exactly(script(run)[0][0], run.weights()["head.weight"][1:, ::2])
 
 
 @on_ranks(2)
-def test_an_alias_from_before_sharding_warns_once_and_a_clone_does_not():
-    for stage in STAGES:
-        for take, count in ((lambda weight: weight.data, 1), (lambda weight: weight.detach().clone(), 0)):
-            model = small_net()
-            held = take(model.head.weight)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                Sharded(stage, model).train(3)
-            assert sum("shared the memory of head.weight" in str(each.message) for each in caught) == count
-            exactly(held, small_net().head.weight.detach())
+def test_an_array_from_before_sharding_cannot_follow_and_says_so():
+    model = small_net()
+    held = model.head.weight.detach().numpy()
+    with pytest.warns(UserWarning, match="shared the memory of head.weight"):
+        Sharded(2, model).train(1)
+    exactly(torch.from_numpy(held), small_net().head.weight.detach())
 
 
 @on_ranks(2)
@@ -68,40 +87,3 @@ def test_lora_on_stacked_experts_trains():
         assert_close(full.weights(), expected, **FP32)
         for name, weight in half.weights().items():  # a frozen weight has not moved, and so must be exact
             assert (weight - expected[name]).norm() <= 0.05 * (expected[name] - given[name]).norm(), name
-
-
-class Strict(nn.Module):
-    """It checks the dtype itself, as the wrapper of a custom kernel does."""
-
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.ones(7))
-
-    def forward(self, x):
-        return fp32_only(x, self.scale)
-
-
-def fp32_only(x, scale):
-    if scale.dtype != torch.float32:
-        raise TypeError(f"unsupported dtype {scale.dtype}")
-    return x * scale
-
-
-class Mistaken(Strict):
-    def forward(self, x):
-        return torch.dot(x[0].bfloat16(), x[0])
-
-
-@on_ranks(2)
-def test_the_hint_at_keep_fp32_comes_only_where_it_is_the_cure():
-    def fit(stage, layer, **precision):
-        plugins = [GroupShardedPrecision("bf16", **precision)]
-        trainer(strategy(stage), plugins=plugins).fit(Module(nn.Sequential(layer, nn.Linear(7, 3))), loader(batches(1)))
-
-    for stage in STAGES:
-        with pytest.raises(TypeError, match=r"keep_fp32=\['Strict'\]"):
-            fit(stage, Strict())
-        fit(stage, Strict(), keep_fp32=["Strict"])
-        with pytest.raises(RuntimeError, match="same dtype") as caught:
-            fit(stage, Mistaken())
-        assert "keep_fp32" not in str(caught.value)

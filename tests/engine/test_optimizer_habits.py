@@ -71,7 +71,7 @@ def moments(run):
 def test_element_wise_edits_of_the_state_are_right_and_do_not_warn(make_optimizer):
     def script(run):
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "optimizer.state holds")
+            warnings.simplefilter("error")
             run.train(2)
             for _, state, key in moments(run):
                 moment = state[key]
@@ -103,28 +103,29 @@ def test_zeros_like_a_half_parameter_are_taken_over_as_state():
 
 NEED_THE_WHOLE = [
     lambda moment: moment.abs().quantile(0.9),
-    lambda moment: torch.topk(moment.float().view(-1), 1),
-    lambda moment: moment.cpu().numpy(),
-    lambda moment: torch._foreach_norm([moment]),
+    lambda moment: torch.topk(moment.float().view(-1), 1).values,
+    lambda moment: torch.from_numpy(moment.clone().numpy()),
+    lambda moment: torch._foreach_norm([moment, moment]),
     lambda moment: moment.__setitem__(0, 0.0),
-    lambda moment: moment.data.index_fill_(0, torch.tensor([0]), 0.0),
+    lambda moment: moment.mul_(moment.abs() > moment.abs().quantile(0.77)).clone(),
+    lambda moment: setattr(moment, "data", moment.data.flip(0)),
 ]
 
 
 @pytest.mark.parametrize("make_optimizer", [adamw, sgd])
 @on_ranks(2)
-def test_other_work_on_a_piece_of_the_state_warns(make_optimizer):
-    for stage in STAGES:
-        run = Sharded(stage, make_optimizer=make_optimizer)
-        for prepare in (
-            lambda run: run.train(1),
-            lambda run: run.optimizer.load_state_dict(run.optimizer.state_dict()),
-        ):
-            prepare(run)
-            pieces = [state[key] for param, state, key in moments(run) if 0 < len(state[key]) < param.numel()]
-            for work in NEED_THE_WHOLE:
-                with pytest.warns(UserWarning, match=r"flat piece.*optimizer\.state_dict\(\)"):
-                    work(pieces[0])
+def test_the_state_reads_and_edits_as_whole_tensors(make_optimizer):
+    def script(run):
+        run.train(2)
+        seen = [work(state[key]) for _, state, key in moments(run) for work in NEED_THE_WHOLE]
+        run.optimizer.load_state_dict(run.optimizer.state_dict())
+        if run.first:  # alone, while the other rank is in a collective of the user's
+            seen += [state[key].sum() for _, state, key in moments(run)]
+        dist.barrier()
+        run.train(1)
+        return seen
+
+    compare(script, make_optimizer=make_optimizer)
 
 
 @on_ranks(2)

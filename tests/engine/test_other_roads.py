@@ -90,12 +90,6 @@ def test_in_bf16_stage_3_gives_what_stage_2_does():
             assert runs[0].optimizer.grad_norm > 0
 
 
-def pointed_at(weight):
-    other = torch.empty(0)
-    other.data = weight
-    return other + 0
-
-
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @on_ranks(2)
 def test_copies_that_torch_makes_by_itself():
@@ -103,11 +97,11 @@ def test_copies_that_torch_makes_by_itself():
         torch.tensor,
         torch.ones(1).new_tensor,
         torch.nn.Parameter,
-        pointed_at,
         lambda w: w.as_subclass(torch.Tensor),
     ]
     roads += [lambda weight: torch.asarray(weight, copy=True, requires_grad=False), torch.autograd.Variable]
-    roads += [lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.detach()))]
+    roads += [lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.detach().clone()))]
+    roads += [lambda weight: torch.from_dlpack(weight.detach())]
     weight, expected = Sharded(3).model.head.weight, small_net().head.weight.detach()
     for road in roads:
         with naming(str(road)):

@@ -210,7 +210,7 @@ def test_a_frozen_base_has_no_training_state_and_is_saved_as_given():
 
 @on_ranks(2)
 def test_a_model_given_in_bf16_gets_fp32_masters():
-    expected = master_weight_loop(small_net().bfloat16().float(), sgd, 2, 3, torch.bfloat16)
+    expected = master_weight_loop(small_net().bfloat16().float(), sgd, 2, 3, torch.bfloat16, exact=())
     for stage in STAGES:
         run = Sharded(stage, small_net().bfloat16(), dtype="bf16", fuse_grad_accumulation=False)
         run.train()

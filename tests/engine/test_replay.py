@@ -128,8 +128,8 @@ def test_counters_and_the_log_say_when_and_why_a_plan_is_left():
         replayed, departures = counted(run, [6])
     lines = "\n".join(call.args[0] % call.args[1:] for call in debug.call_args_list)
     assert replayed == 0 and departures > 0 and "left their plan after a step of optimizer 0" in lines
-    # In forward it needs a block after the plan's last, and in backward one that the plan expects it to hold still.
-    for line in ("Rank 1 asks for the weights of blocks.0", "Rank 1 leaves the plan for the weights of blocks.4"):
+    # In forward it needs a block after the plan's last, and its backward begins in another place.
+    for line in ("Rank 1 asks for the weights of blocks.0", "Rank 1 leaves the plan for backward"):
         assert (line in lines) == (dist.get_rank() == 1)
     assert counted(run, [7, 8]) == (2, 0)
 

@@ -53,7 +53,7 @@ def test_small_terms_are_not_lost_over_micro_batches():
 @on_ranks(2)
 def test_without_master_grad_they_are():
     for stage in STAGES:
-        assert summed(stage, [1, *[2**-9] * 8], master_grad=False) == [1, 1]
+        assert summed(stage, [1, *[2**-9] * 8], master_grad=False) == [1, 1 + 2**-6]  # a bias stays fp32
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -120,7 +120,8 @@ def test_the_dtype_on_the_wire(native):
     with transport(native):
         for (options, wire), stage in itertools.product(cases, STAGES):
             torch.manual_seed(0)
-            run = Sharded(stage, nn.Sequential(nn.Linear(7, 60), nn.Linear(60, 3)), **{"dtype": "bf16", **options})
+            layers = nn.Linear(7, 60, bias=False), nn.Linear(60, 3, bias=False)
+            run = Sharded(stage, nn.Sequential(*layers), **{"dtype": "bf16", **options})
             sent = set()
             with spying(["isend", *NATIVE_REDUCTIONS], lambda tensor, *_, sent=sent: sent.add(tensor.dtype)):
                 run.backward(0)

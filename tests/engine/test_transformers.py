@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
-from lightning_shard.engine.params.bucket import ParamState, sharded_param_of
+from lightning_shard.engine.params.bucket import sharded_param_of
 from tests import ranks
 from tests.training import FP32, sgd
 
@@ -58,7 +58,7 @@ def check(family):
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        assert all(sharded_param_of(param).state is ParamState.RESHARDED for param in model.parameters())
+        assert all(sharded_param_of(param).bucket.weights is None for param in model.parameters())
         assert len({sharded_param_of(param).unit for param in model.parameters()}) == 6  # three are the blocks
         weights = full_state_dict(model)
         if "dtype" in options:

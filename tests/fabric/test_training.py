@@ -196,7 +196,7 @@ def test_half_dtypes_follow_a_master_weight_loop():
             train(fabric, model, fabric.setup_optimizers(sgd(model.parameters())))
             assert_close(weights(model), expected, **AS_DDP)
             with fabric.autocast():
-                assert model.stem.weight.dtype == HALF[dtype]
+                assert model.stem.weight.dtype == torch.float32
             assert model(batch(0, 0)[0]).dtype == torch.float32
             assert plugin.grad_norm > 0
 
@@ -279,12 +279,18 @@ def test_an_empty_model_takes_its_own_initialisation_a_later_one_or_loaded_weigh
         assert not torch.overrides.has_torch_function((torch.ones(1),))  # the recording has ended
 
 
+@on_ranks(2)
+def test_an_optimizer_that_was_not_set_up_trains_the_exact_weights():
+    fabric = launched("group_sharded_bf16")
+    model = fabric.setup_module(small_net())
+    train(fabric, model, sgd(model.parameters()))
+    assert_close(weights(model), master_weight_loop(small_net(), sgd, 2, 3, torch.bfloat16), **AS_DDP)
+
+
 @on_ranks(1)
 def test_what_would_train_wrongly_is_refused():
     fabric = launched("group_sharded_bf16")
     model = fabric.setup_module(small_net())
-    with pytest.raises(ValueError, match=r"half copy of stem\.weight.*setup_optimizers"):
-        train(fabric, model, sgd(model.parameters()))
     outside = nn.Parameter(torch.ones(()))
     with pytest.raises(ValueError, match="belongs to no model"):
         train(fabric, model, fabric.setup_optimizers(sgd([*model.parameters(), outside])))

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_shard import DistributedFusedLamb, GroupShardedStrategy, full_state_dict, shard_optimizer
+from lightning_shard.engine.plan import half_copies
 from tests import ranks
 from tests.engine.side_by_side import compare, on_ranks
 from tests.marks import slow_except
@@ -114,6 +115,7 @@ def test_matches_paddle_at_every_stage(world):
 
 
 def follow_reference(cases):
+    mock.patch.object(half_copies, "LARGE_TENSOR", 0).start()
     for stage, options, lamb_options in cases:
         model = make_model()
         half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.get("dtype"))

@@ -47,14 +47,16 @@ def allocated_since(before):
 
 @contextlib.contextmanager
 def workspace_levels(model):
-    """The bytes that all workspaces hold, but for the gradient shards, whenever one of them gets its memory."""
+    """The bytes of gathered units and all workspaces but the gradient shards, whenever a workspace gets memory."""
     levels, seen, acquire = [0], {}, Workspace.acquire
     sums = {id(bucket._memory) for bucket in engine_of(model).reducer.buckets}
 
     def noting(workspace):
         acquire(workspace)
         seen[id(workspace)] = workspace.flat.untyped_storage()
-        levels.append(sum(storage.nbytes() for key, storage in seen.items() if key not in sums))
+        units = [each.weights for each in engine_of(model).weights.buckets if each.key.unit is not None]
+        gathered = sum(weights.nbytes for weights in units if weights is not None)
+        levels.append(gathered + sum(storage.nbytes() for key, storage in seen.items() if key not in sums))
 
     with mock.patch.object(Workspace, "acquire", noting):
         yield levels

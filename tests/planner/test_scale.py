@@ -62,7 +62,11 @@ def compare_traffic(counts):
         claimed = scale_simulate.traffic(layouts, 2)
         spared = claimed.collectives - counts["calls"]  # at stage 3, units that are still there when backward begins
         assert 0 <= spared <= (2 if stage == 3 else 0), (stage, claimed, counts)
-        last_unit = [layout.size for layout in layouts if layout.key.unit == layouts[-1].key.unit]
+        last_unit = [
+            layout.size * layout.key.dtype.itemsize // 2
+            for layout in layouts
+            if layout.key.unit == layouts[-1].key.unit
+        ]
         assert len(last_unit) > 1 and counts["bytes"] == claimed.sent_bytes - spared * sum(last_unit)
 
 

@@ -51,8 +51,7 @@ def check_copies():
     against_ddp(copied, activation_checkpointing=["Block"])
     for stage in STAGES:
         trained, copies, _ = copied(strategy(stage, dtype="bf16"))
-        rounded = {name: value if "norm" in name else value.bfloat16().float() for name, value in trained.items()}
-        assert_close(copies[-1], rounded, **EXACT)
+        assert_close(copies[-1], trained, **EXACT)
 
 
 def test_copies_and_pickles_are_ordinary_fp32_modules():
@@ -188,10 +187,10 @@ def look_alone(module):
         module.seen_alone = read, module(batch(0, 0)[0]).detach()
 
 
-def as_rounded(masters):
-    """What `look_alone` must see: an fp32 module with these weights, rounded but for the normalisation layers."""
+def as_seen(masters):
+    """What `look_alone` must see: an fp32 module with these weights."""
     module = Whole()
-    module.load_state_dict({name: value if "norm" in name else value.bfloat16() for name, value in masters.items()})
+    module.load_state_dict(masters)
     return dict(module.state_dict()), module(batch(0, 0)[0]).detach()
 
 
@@ -216,7 +215,7 @@ def check_harmless():
         runner = fit(strategy(stage, dtype="bf16"), count=len(HARMLESS) + 1, callbacks=[act])
         assert_close(weights(runner), expected, **EXACT)
         if runner.is_global_zero:
-            assert_close(runner.lightning_module.seen_alone, as_rounded(masters[HARMLESS.index(look_alone)]), **EXACT)
+            assert_close(runner.lightning_module.seen_alone, as_seen(masters[HARMLESS.index(look_alone)]), **EXACT)
 
 
 def test_calls_that_change_nothing_under_ddp_leave_the_masters_exact():
@@ -338,7 +337,10 @@ def traced(chosen):
 def check_tracing():
     against_ddp(traced)
     for stage in (1, 2):
-        fit(strategy(stage), callbacks=[on(on_train_end=trace)])
+        seen = []
+        note = on(on_train_end=lambda module, seen=seen: seen.append(trace(module)))
+        trained = fit(strategy(stage, dtype="bf16"), callbacks=[note]).lightning_module
+        assert_close(seen, [trained(batch(0, 1)[0])], **EXACT)
     with pytest.raises(RuntimeError, match=r"A trace cannot record.*copy\.deepcopy.*gathered"):
         fit(strategy(3), callbacks=[on(on_train_end=trace)])
 

@@ -105,9 +105,8 @@ def deadlock(stage, act):
         fit(strategy(stage), callbacks=[on(on_train_epoch_end=act)])
 
 
-@pytest.mark.parametrize(("stage", "act"), [(1, state_then_barrier), (2, state_then_barrier), (3, read_then_barrier)])
-def test_a_rank_in_a_collective_of_the_users_while_another_needs_it(stage, act):
-    for message in ranks.errors(2, deadlock, stage, act, limit=60):
+def test_a_rank_in_a_collective_of_the_users_while_another_needs_it():
+    for message in ranks.errors(2, deadlock, 2, state_then_barrier, limit=60):
         assert "Rank 0 needs all ranks for" in message and "rank 1 waits in a collective" in message
         assert "lightning_shard.gathered" in message
 

@@ -79,7 +79,7 @@ def test_half_updated_weights_are_not_saved_and_a_warning_says_so():
 def _first_rank_dies():
     module = habits.Whole()
     die = habits.on(on_before_backward=lambda module: os._exit(1) if module.global_rank == 0 else None)
-    with pytest.raises(RankFailure, match="Another rank has ended"):
+    with pytest.raises(RankFailure, match=r"Rank \d on .* has ended"):
         habits.fit(strategy(3), module, callbacks=[die])
     full_state_dict(module)
 
@@ -87,7 +87,7 @@ def _first_rank_dies():
 def test_a_call_that_needs_a_rank_that_has_died_is_refused():
     dead, survivor = ranks.outcomes(2, _first_rank_dies, limit=60)
     assert (dead.kind, survivor.kind) == ("died", "RankFailure"), survivor.trace
-    assert "Not all ranks are left" in survivor.message and "Another rank has ended" in survivor.message
+    assert "Not all ranks are left" in survivor.message and "has ended, been killed" in survivor.message
 
 
 def _terminated(way):

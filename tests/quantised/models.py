@@ -87,7 +87,9 @@ def flat(state):
     """A state dict of plain tensors. Codes are given as bytes, since in a float dtype some of them are NaN."""
     plain = {}
     for key, value in state.items():
-        names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else None
+        names = (
+            value.__tensor_flatten__()[0] if is_of_base(key) and type(value).__module__.startswith("torchao") else None
+        )
         for name, tensor in {key: value}.items() if names is None else ((key + n, getattr(value, n)) for n in names):
             plain[name] = tensor.clone() if not is_of_base(key) else tensor.clone().reshape(-1).view(torch.uint8)
     return plain

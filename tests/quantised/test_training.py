@@ -203,7 +203,7 @@ def test_what_cannot_work_says_so():
         weight.data = torch.zeros(3)
     with pytest.raises(RuntimeError, match="cannot reshape it"):
         weight.squeeze_()
-    with pytest.raises(RuntimeError, match="no memory to point at"):
+    with pytest.raises(RuntimeError, match=r"no memory that `.data =` could point at"):
         torch.empty(0, dtype=torch.uint8).data = weight
     with torch.device("meta"):
         empty = Net("nf4", moved=False)

@@ -44,8 +44,6 @@ def broadcast_tensors(mesh: Mesh, tensors: Iterable[Tensor], over: MeshAxes) -> 
     kinds: dict[tuple[torch.dtype, MeshAxes], list[Tensor]] = {}
     for tensor in tensors:
         local = torch_private.local_tensor(tensor)
-        if hasattr(local, "_lightning_shard_pieces"):  # a buffer that was cloned from a weight
-            local = local.as_subclass(Tensor)
         if local.layout == torch.strided and type(local) in (Tensor, nn.Parameter) and not local.is_quantized:
             along = MeshAxes.DATA_PARALLEL if isinstance(tensor, DTensor) else over
             kinds.setdefault((local.dtype, along), []).append(local)
@@ -63,8 +61,10 @@ class BufferSync:
     """Gives all ranks the first one's buffers, as DDP does before a forward pass."""
 
     def __init__(self, root: nn.Module, mesh: Mesh, enabled: bool) -> None:
-        self._root, self._mesh = root, mesh
-        self._enabled = enabled and mesh.data_parallel_size > 1
+        self._root = root
+        self._mesh = mesh
+        # As under DDP, a model that has no buffer now is not searched again at every step.
+        self._enabled = enabled and mesh.data_parallel_size > 1 and bool(shared_buffers(root))
 
     def __call__(self, before_forward: bool = False) -> None:
         """Collective. `before_forward` says that a forward pass comes next, whose gathers can then be replayed."""

@@ -63,13 +63,17 @@ class Shards:
         return ((rank, self[rank]) for rank, (start, stop) in enumerate(pairwise(self.bounds)) if start < stop)
 
     def as_bytes(self) -> Shards:
+        return self.of_bytes(self.flat, self.bounds, self._rank)
+
+    @staticmethod
+    def of_bytes(flat: Tensor, bounds: Sequence[int], rank: int) -> Shards:
         """Bytes travel on every backend, whatever the dtype."""
-        scale, bounds = self.flat.itemsize, self.bounds
+        scale = flat.itemsize
         if isinstance(bounds, range):
             bounds = range(0, bounds[-1] * scale + 1, bounds.step * scale)
         else:
             bounds = [bound * scale for bound in bounds]
-        return Shards(self.flat.view(torch.uint8), bounds, self._rank)
+        return Shards(flat.view(torch.uint8), bounds, rank)
 
 
 @cache  # torch formats `device.type` anew each time

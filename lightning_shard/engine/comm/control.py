@@ -8,17 +8,22 @@ When no request is left, all ranks are at a rendezvous. If it is the same one, t
 that says where every rank is. So a rank that waits at a rendezvous still serves a rank that needs its shards.
 
 Requests that come in the same order step after step are agreed once, and then need no round: see Note [Replay].
+Most requests can do without the other ranks, if those do not come: see Note [Withdrawal].
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import struct
+import threading
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from operator import lshift
 from typing import Any, NamedTuple, TypeVar
@@ -27,10 +32,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_shard._compat.torch_private import is_tracing
+from lightning_shard._compat.subclass_private import outside_transforms
+from lightning_shard._compat.torch_private import in_backward, is_tracing
+from lightning_shard.engine.comm.before_collectives import call_before_collectives
 from lightning_shard.engine.comm.network import Network
+from lightning_shard.engine.comm.peers import Peers
 from lightning_shard.engine.comm.profiling import waiting
 from lightning_shard.engine.comm.schedule import WANTED_BITS, Schedule, log
+from lightning_shard.engine.comm.serving import Offer, Refused
 from lightning_shard.engine.comm.watchdog import Watchdog
 from lightning_shard.errors import RankFailure, RanksDiverged
 
@@ -39,7 +48,7 @@ _INDEX_BITS, _CHANNEL_BITS, _DETAIL_BITS = 24, 16, 18
 
 # A round's message: five integers, of which the ranks take the maximum, and then bits, of which they take the union.
 _INTEGERS, _MESSAGE_BYTES = struct.Struct("5q"), 4096
-_HAS_NEW_HEADS, _LOST_A_MODEL, _NEWS_BITS = 1, 2, 2
+_HAS_NEW_TAILS, _LOST_A_MODEL, _WITHDRAWN, _NEWS_BITS = 1, 2, 4, 3
 _MASK_BITS = 8 * (_MESSAGE_BYTES - _INTEGERS.size) - _NEWS_BITS - WANTED_BITS
 
 
@@ -47,17 +56,22 @@ class Request(IntEnum):
     """Higher is handled first. Work that comes earlier in a step ranks higher, so that a rank behind catches up."""
 
     RELEASE_GRADIENTS = 1
-    FINISH_GRADIENTS = 2
-    READ_GRADIENT = 3
-    CHECK_EDITS = 4
-    GATHER_FOR_BACKWARD = 5
-    REDUCE = 6
-    TOUCH = 7
-    GATHER_FOR_FORWARD = 8
-    GATHER_AGAIN = 9
+    WRITE = 2
+    SAVE_OPTIMIZER = 3
+    FINISH_GRADIENTS = 4
+    READ_GRADIENT = 5
+    READ_STATE = 6
+    GATHER_FOR_BACKWARD = 7
+    REDUCE = 8
+    READ_MASTERS = 9
+    GATHER_FOR_A_READ = 10
+    GATHER_FOR_FORWARD = 11
+    GATHER_AGAIN = 12
 
 
 _KINDS = {int(kind): kind for kind in Request}
+# Seconds for which a request waits for a rank that is only slow. They are more where going on alone takes memory.
+_PATIENCE = dict.fromkeys(Request, 2.0) | {Request.WRITE: 60.0, Request.SAVE_OPTIMIZER: 60.0, Request.REDUCE: math.inf}
 # Their handlers need no exchange of their own, and do no harm if no rank has asked.
 _REPLAYABLE = (Request.GATHER_FOR_FORWARD, Request.GATHER_FOR_BACKWARD, Request.REDUCE)
 # Backward needs the model's last parts first. All else needs its first parts first, so there the index is inverted.
@@ -80,7 +94,9 @@ class Channel:
     """One sharded model's requests, and who handles each kind. Making one is collective."""
 
     def __init__(self, control: Control, replay: bool = True) -> None:
-        self.handlers: dict[Request, Callable[[int], Any]] = {}
+        # Of these two, a rank only wants to know whether all have made them.
+        self.handlers: dict[Request, Callable[[int], Any]] = dict.fromkeys([Request.WRITE, Request.SAVE_OPTIMIZER], int)
+        self.offers: dict[str, Callable[..., Offer]] = {}  # what other ranks may fetch, by kind
         self.replay = replay
         self._control, self._number = control, control.register(self)
         self._is_alone = control.network.size == 1
@@ -89,11 +105,28 @@ class Channel:
         """Not collective: it returns once all ranks are bound to run the handler, and this one has."""
         if self._is_alone and not is_tracing():
             return Answer(self.handlers[kind](index), True)
-        return self._control.request(_encode(self._number, kind, index, detail), purpose)
+        answer = self._control.request(_encode(self._number, kind, index, detail), purpose, None)
+        assert answer is not None
+        return answer
 
-    def begin_backward(self, label: str) -> None:
-        """A rendezvous, after which this model's reductions may be replayed."""
-        self._control.meet(label, entering=self._number, is_head=True)
+    def try_request(self, kind: Request, index: int, purpose: str, detail: str = "") -> Answer | None:
+        """As `request`, but None if no rank is going to run the handler: see Note [Withdrawal]."""
+        if self._is_alone and not is_tracing():
+            return Answer(self.handlers[kind](index), True) if self._control.network.current else None
+        return self._control.request(_encode(self._number, kind, index, detail), purpose, _PATIENCE[kind])
+
+    def fetch(self, rank: int, name: Sequence[Any], version: int) -> Tensor:
+        """What the rank offers under this name, on the host."""
+        return self._control.peers.fetch(rank, self._number, name, version)
+
+    def begin_backward(self, label: str, insist: bool) -> bool:
+        """A rendezvous, after which this model's reductions may be replayed. Returns whether it has taken place.
+
+        Another rank's backward may come to a collective of the user's before its first gradient. Unless this rank
+        insists, it then goes on, and asks again later.
+        """
+        patience = None if insist else math.inf
+        return self._control.try_meet(label, patience, entering=self._number, is_head=True) is not None
 
     def end_backward(self, label: str, masks: Masks) -> list[int]:
         return self._control.meet(label, masks=masks, leaving=self._number)[1]
@@ -103,14 +136,18 @@ class Control:
     def __init__(self, timeout: timedelta | None) -> None:
         self.network = Network(timeout)
         self.schedule = Schedule()
-        self._watchdog = Watchdog(self.network)
         self._channels: dict[int, weakref.ref[Channel]] = {}
         self._next_channel = 0
         self._in_backward: frozenset[int] = frozenset()
         self._serving: list[Channel | None] = []  # while requests are due, their models must not be collected
         self._user_collectives = 0
-        self._last_replayable = 0  # the request that was handled last, unless anything else has come since
-        self._new_heads: set[int] = set()
+        self._new_tails: set[int] = set()
+        self._trainer = os.getpid(), threading.get_ident()  # the thread that last came to a rendezvous
+        self.peers = Peers(self.network, self._offers, self._has_offers)
+        self._watchdog = Watchdog(self.network, self.peers)
+        if self.network.size > 1:
+            self.peers.connect(self.all_gather_object)
+            call_before_collectives(self._before_collective, while_filled=self.schedule.due)
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -123,15 +160,21 @@ class Control:
         self._channels[number] = weakref.ref(channel)
         return number
 
-    def request(self, code: int, purpose: str) -> Answer:
+    def request(self, code: int, purpose: str, patience: float | None) -> Answer | None:
+        """With a `patience`, in seconds, it returns None if the request is not going to be handled."""
+        if patience is not None and not (self._is_on_training_thread() and (self.schedule.due or self.network.current)):
+            return None
         self._arrive(purpose)
         while not (self.schedule.due and self._replay(code, purpose)):
-            (highest, lowest, *_), _ = self._round((code, -code, 0, 0, 0), 0, purpose)
+            outcome = self._round((code, -code, 0, 0, 0), 0, purpose, patience)
+            if outcome is None:
+                return None
+            highest, lowest, *_ = outcome[0]
             result = self._handle_chosen(highest)
-            if highest == code:
+            if highest >> _DETAIL_BITS == code >> _DETAIL_BITS:
                 if self.schedule.is_past_plan:
                     log.debug("Rank %d asks for %s, beyond the plan.", self.network.rank, purpose)
-                return Answer(result, -lowest == code)
+                return Answer(result, highest == -lowest)
         return Answer(None, False)
 
     def rendezvous(self, label: str, signal: int = 0, detail: str = "") -> int:
@@ -139,19 +182,26 @@ class Control:
 
         `detail` is the end of the label, if that changes as the run goes on. Plans are kept by the label without it.
         """
-        return self.meet(label, signal, detail)[0]
+        return self.meet(label, signal=signal, detail=detail)[0]
 
-    def meet(
+    def meet(self, label: str, **options: Any) -> tuple[int, list[int]]:
+        """A rendezvous that also returns the union of masks. For the options see `try_meet`."""
+        outcome = self.try_meet(label, None, **options)
+        assert outcome is not None
+        return outcome
+
+    def try_meet(
         self,
         label: str,
+        patience: float | None,
         signal: int = 0,
         detail: str = "",
         masks: Masks | None = None,
         entering: int | None = None,
         leaving: int | None = None,
         is_head: bool = False,
-    ) -> tuple[int, list[int]]:
-        """A rendezvous that also returns the union of masks. A channel may be entering or leaving backward.
+    ) -> tuple[int, list[int]] | None:
+        """With a `patience` it returns None if it was withdrawn. A channel may be entering or leaving backward.
 
         For `is_head` see Note [Replay].
         """
@@ -159,16 +209,20 @@ class Control:
             return signal, [] if masks is None else masks.read()
         place = label + detail
         self._arrive(place)
+        if not in_backward():
+            self._trainer = self._trainer[0], threading.get_ident()
         tag, carried = zlib.crc32(place.encode()), masks if masks and sum(masks.widths) <= _MASK_BITS else None
         while True:
             if self.schedule.due:
                 self._replay(0, place)
             own = _pack(carried.read(), carried.widths) if carried else 0
-            (request, _, highest, lowest, highest_signal), bits = self._round((0, 0, tag, -tag, signal), own, place)
+            outcome = self._round((0, 0, tag, -tag, signal), own, place, patience)
+            if outcome is None:
+                return None
+            (request, _, highest, lowest, highest_signal), bits = outcome
             if not request:
                 break
             self._handle_chosen(request)
-        self._last_replayable = 0
         if highest != -lowest:
             self.start_afresh("the ranks are out of step")
             raise RanksDiverged(_describe_divergence(self.all_gather_object(place)))
@@ -203,7 +257,9 @@ class Control:
     def start_afresh(self, reason: str) -> None:
         """Drops all plans. Either all ranks are known to be together, or none can go on without the others."""
         self.schedule.forget(reason)
-        self._in_backward, self._serving, self._last_replayable = frozenset(), [], 0
+        self.peers.start_afresh()
+        self._in_backward = frozenset()
+        self._serving = []
 
     def maximum(self, values: Tensor) -> Tensor:
         """Over all ranks, which must be known to be together."""
@@ -219,22 +275,15 @@ class Control:
         return _unpack(int.from_bytes(data, "little"), widths)
 
     def _spread(self, values: Tensor, combine: Callable[..., Any]) -> Tensor:
-        """Takes log2(ranks) hops, where gloo's ring takes twice the ranks. Values may be combined more than once."""
-        rank, size = self.network.rank, self.network.size
-        distance = 1
-        while distance < size:
-            group, received = self.group, torch.empty_like(values)
-            try:
-                works = [
-                    group.recv([received], (rank - distance) % size, 0),
-                    group.send([values], (rank + distance) % size, 0),
-                ]
-            except RuntimeError as error:
-                raise self.network.explain(error) from error
-            self.network.wait(works)
-            combine(values, received, out=values)
-            distance *= 2
-        return values
+        if self.network.size == 1:
+            return values
+        group = self.group
+        try:
+            return _spread(group, values, combine)
+        except RankFailure:
+            raise
+        except RuntimeError as error:
+            raise self.network.explain(error) from error
 
     def all_gather_object(self, value: T) -> list[T]:
         """Only for ranks known to be together."""
@@ -258,14 +307,42 @@ class Control:
         if self.network.failure is not None and not self.recover():
             raise RankFailure(f"Not all ranks are left for {purpose}. {self.network.failure}")
         before, self._user_collectives = self._user_collectives, self.network.user_collectives()
-        if before != self._user_collectives and self._last_replayable:
-            self._new_heads |= {self._last_replayable} - self.schedule.heads
+        if before != self._user_collectives:
+            self._note_tail()
+
+    def _note_tail(self) -> None:
+        if self.schedule.last is not None:
+            self._new_tails |= {self.schedule.last} - self.schedule.tails
+
+    def _before_collective(self, group: dist.ProcessGroup) -> None:
+        """While a plan is due. The other ranks may need its transfers before they can come to this collective."""
+        network = self.network
+        is_ours = network.mid_collective or not self._is_on_training_thread()
+        if not is_ours and network.failure is None and network.user_groups.is_beyond_tensor_parallel(group):
+            self._note_tail()
+            with outside_transforms():
+                self._replay(0, "a collective of the user's")
+            self.schedule.last = None
+
+    def _is_on_training_thread(self) -> bool:
+        """Autograd's threads count. Any other thread, or a data loader's worker, must stay out of the rounds."""
+        process, thread = self._trainer
+        return os.getpid() == process and (threading.get_ident() == thread or in_backward())
+
+    def _offers(self, number: int) -> dict[str, Callable[..., Offer]]:
+        channel = self._channels[number]() if number in self._channels else None
+        if channel is None or not channel.offers:
+            raise Refused("That rank has deleted or released the model.")
+        return channel.offers
+
+    def _has_offers(self) -> bool:
+        return any((channel := reference()) is not None and channel.offers for reference in self._channels.values())
 
     def _replay(self, own: int, purpose: str) -> bool:
         """Handles what is due, up to this rank's own request. Whether that was among it."""
         schedule, found = self.schedule, False
         while schedule.due and not found:
-            self._last_replayable = code = schedule.take(own)
+            code = schedule.take(own)
             self._handle(code)
             found = code == own
         if not schedule.due:
@@ -274,29 +351,63 @@ class Control:
             log.debug("Rank %d leaves the plan for %s.", self.network.rank, purpose)
         return found
 
-    def _round(self, integers: tuple[int, ...], masks: int, purpose: str) -> tuple[tuple[int, ...], int]:
-        # The collector may free a deleted model on one rank long before another, so the ranks tell each other.
-        self._serving = [reference() for reference in self._channels.values()]
-        news = _HAS_NEW_HEADS * bool(self._new_heads) | _LOST_A_MODEL * (None in self._serving)
-        bits = (masks << WANTED_BITS | self.schedule.wanted) << _NEWS_BITS | news
-        message = bytearray(_INTEGERS.pack(*integers) + bits.to_bytes(_MESSAGE_BYTES - _INTEGERS.size, "little"))
-        with self._watchdog.watching(purpose), waiting("ranks", purpose):
-            self._spread(torch.frombuffer(message, dtype=torch.int64), _combine_messages)
-        bits, news = divmod(int.from_bytes(message[_INTEGERS.size :], "little"), 1 << _NEWS_BITS)
+    def _round(
+        self, integers: tuple[int, ...], masks: int, purpose: str, patience: float | None
+    ) -> tuple[tuple[int, ...], int] | None:
+        """The maximum of the integers and the union of the masks. None if this rank has withdrawn its request."""
+        while True:
+            # The collector may free a deleted model on one rank long before another, so the ranks tell each other.
+            self._serving = [reference() for reference in self._channels.values()]
+            news = _HAS_NEW_TAILS * bool(self._new_tails) | _LOST_A_MODEL * (None in self._serving)
+            with waiting("ranks", purpose):
+                message = self._exchange(
+                    integers, (masks << WANTED_BITS | self.schedule.wanted), news, purpose, patience
+                )
+            if message is None:
+                self._serving = []
+                return None
+            bits, news = divmod(int.from_bytes(message[_INTEGERS.size :], "little"), 1 << _NEWS_BITS)
+            if not news & _WITHDRAWN:
+                break
         self.schedule.note_round(bits & (1 << WANTED_BITS) - 1)
-        if news & _HAS_NEW_HEADS:
-            self.schedule.add_heads(set().union(*self.all_gather_object(self._new_heads)))
-            self._new_heads = set()
+        if news & _HAS_NEW_TAILS:
+            self.schedule.add_tails(set().union(*self.all_gather_object(self._new_tails)))
+            self._new_tails = set()
         if news & _LOST_A_MODEL:
             self.schedule.forget("a sharded model has been deleted")
             held = zip(self._channels.items(), self._serving, strict=True)
             self._channels = {number: reference for (number, reference), channel in held if channel is not None}
         return _INTEGERS.unpack_from(message), bits >> WANTED_BITS
 
+    def _exchange(
+        self, integers: tuple[int, ...], bits: int, news: int, purpose: str, patience: float | None
+    ) -> bytearray | None:
+        """Enters the next round, once the last has ended. Returns all ranks' messages combined."""
+        peers, group = self.peers, self.group
+        if (left := peers.left_round) is not None and patience is not None and not left.done():
+            return None
+        self._watchdog.waiting_for = purpose
+        try:
+            if left is not None:
+                left.result()
+                peers.left_round = None
+            bits = bits << _NEWS_BITS | news | _WITHDRAWN * peers.enter_round()
+            message = bytearray(_INTEGERS.pack(*integers) + bits.to_bytes(_MESSAGE_BYTES - _INTEGERS.size, "little"))
+            exchange = partial(_exchange_messages, group, message)
+            return exchange() if patience is None else peers.unless_withdrawn(exchange, patience)
+        except RankFailure:
+            raise
+        except RuntimeError as error:
+            # A rank whose program has ended closes its connections, but still serves its shards.
+            if patience is not None and self.peers.has_a_rank_ended():
+                return None
+            raise self.network.explain(error) from error
+        finally:
+            self._watchdog.waiting_for = None
+
     def _handle_chosen(self, code: int) -> Any:
         number, kind, _ = _decode(code)
         replayable = kind in _REPLAYABLE and self._channel(number).replay
-        self._last_replayable = code if replayable else 0
         if kind is Request.RELEASE_GRADIENTS:
             self.schedule.note_pause()
         else:
@@ -326,6 +437,26 @@ class Control:
         return channel
 
 
+def _spread(group: dist.ProcessGroup, values: Tensor, combine: Callable[..., Any]) -> Tensor:
+    """Takes log2(ranks) hops, where gloo's ring takes twice the ranks. Values may be combined more than once."""
+    rank, size, distance = group.rank(), group.size(), 1
+    while distance < size:
+        received = torch.empty_like(values)
+        for work in (
+            group.recv([received], (rank - distance) % size, 0),
+            group.send([values], (rank + distance) % size, 0),
+        ):
+            work.wait()
+        combine(values, received, out=values)
+        distance *= 2
+    return values
+
+
+def _exchange_messages(group: dist.ProcessGroup, message: bytearray) -> bytearray:
+    _spread(group, torch.frombuffer(message, dtype=torch.int64), _combine_messages)
+    return message
+
+
 def _combine_messages(own: Tensor, other: Tensor, out: Tensor) -> None:
     count = _INTEGERS.size // own.itemsize
     highest = torch.maximum(own[:count], other[:count])
@@ -340,12 +471,14 @@ def _unpack(bits: int, widths: list[int]) -> list[int]:
     return [bits >> start & (1 << stop - start) - 1 for start, stop in pairwise(accumulate(widths, initial=0))]
 
 
+@lru_cache(maxsize=2**14)
 def _encode(channel: int, kind: Request, index: int, detail: str) -> int:
     """A request as one integer, which is higher the more urgent it is."""
     code = (kind << _CHANNEL_BITS | channel) << _INDEX_BITS | index ^ _INDEX_FLIP[kind]
     return code << _DETAIL_BITS | zlib.crc32(detail.encode()) % 2**_DETAIL_BITS
 
 
+@lru_cache(maxsize=2**14)
 def _decode(code: int) -> tuple[int, Request, int]:
     code, urgency = divmod(code >> _DETAIL_BITS, 2**_INDEX_BITS)
     kind, channel = divmod(code, 2**_CHANNEL_BITS)

@@ -58,11 +58,11 @@ def _can_split() -> bool:
     return world is not None and world.bound_device_id is not None and dist.get_backend() == "nccl"
 
 
-def make_host_group(timeout: timedelta | None, notes: Notes) -> dist.ProcessGroup:
-    """All ranks, on gloo. Collective."""
+def make_host_group(timeout: timedelta | None, notes: Notes, address: str | None) -> dist.ProcessGroup:
+    """All ranks, on gloo. `address` is this rank's for other nodes, if there are any. Collective."""
     size = dist.get_world_size()
     chooses = interface.VARIABLE not in os.environ and backend_for("cpu") != "gloo"  # or gloo is connected already
-    variables = {interface.VARIABLE: interface.interface_to_other_nodes(notes, chooses)}
+    variables = {interface.VARIABLE: interface.interface_with(address) if chooses and address else None}
     if size > FULL_MESH_RANKS:
         variables["TORCH_GLOO_LAZY_INIT"] = "1"
         _allow_open_files(_SPARE_FILES + 3 * size)  # rank 0 has the store, and up to two host groups

@@ -11,6 +11,7 @@ import ipaddress
 import os
 import socket
 
+import psutil
 import torch.distributed as dist
 
 from lightning_shard._compat.torch_private import default_store
@@ -21,17 +22,15 @@ _ANY_PORT = 9
 _SECONDS = 120.0  # the store is busy while a large job starts
 
 
-def interface_to_other_nodes(notes: Notes, wanted: bool) -> str | None:
-    """None if all ranks are on one machine, or no way is known. Collective, whether or not a rank wants the answer."""
+def address_for_other_nodes(notes: Notes) -> str | None:
+    """This rank's. None if all ranks are on one machine, or no way is known. Collective."""
     own, destination = _route(_store_host())
     if own is not None and own != destination:
         notes.write_first("another node", own, _SECONDS)
     notes.barrier()
-    other = notes.read("another node", _SECONDS) if wanted else None
-    if other is None:
-        return None
+    other = notes.read("another node", _SECONDS)
     # The store's own node may know it by a loopback address. It takes the way back to one of the others.
-    return _interface_with(own or _route(other)[0])
+    return None if other is None else own or _route(other)[0]
 
 
 def _store_host() -> str | None:
@@ -53,9 +52,7 @@ def _route(host: str | None) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _interface_with(address: str | None) -> str | None:
-    import psutil  # one machine does without it
-
+def interface_with(address: str | None) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
             return name

@@ -21,17 +21,17 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lightning_shard._compat.distributed_private import GROUP_NAMES, collectives_entered, default_timeout
-from lightning_shard.engine.comm import groups
+from lightning_shard.engine.comm import groups, interface
 from lightning_shard.engine.comm.groups import Partition
 from lightning_shard.engine.comm.store import Notes, poll
 from lightning_shard.engine.comm.user_groups import UserGroups, keeps_count
@@ -39,11 +39,6 @@ from lightning_shard.errors import RankFailure
 
 log = logging.getLogger("lightning_shard")
 RECOVERY_SECONDS = 10.0
-A_RANK_IS_GONE = (
-    "Another rank has ended, been killed or timed out; its own output says why. A call that needs all ranks must not "
-    "be made on some alone."
-)
-_CLOSED_HERE = "timeout caused pair closure"  # in gloo's words, after `close_connections`
 
 
 class Communicator:
@@ -66,14 +61,6 @@ class GroupHandle:
 Ticket = tuple[Communicator, int]  # a transfer's place on its communicator, which is the same on all of its ranks
 
 
-class Queued(NamedTuple):
-    """A transfer that the host has awaited before the device had finished it."""
-
-    ticket: Ticket
-    future: torch.Future[Any]
-    user_operations: dict[str, int]  # as the host began to wait
-
-
 class Network:
     def __init__(self, timeout: timedelta | None) -> None:
         self.distributed = dist.is_initialized()
@@ -84,14 +71,14 @@ class Network:
         self.user_collectives = self.user_groups.total
         self.cause: str | None = None  # why the network has stopped
         self.failure: str | None = None  # the same, once the program has been told by an exception
-        self.suspicion: str | None = None  # the watchdog's, in case a wait times out
+        self.describe_absence: Callable[[], str] = str  # see peers.py
         self.mid_collective = False  # a failure now leaves a request half handled
         self.last_issued: Ticket | None = None
         self.awaited: Ticket | None = None  # while the host is in `wait`
         self.waits = 0
         self.lock = threading.RLock()  # keeps the watchdog out while groups are closed or replaced
-        self._queued: deque[Queued] = deque()
-        self._is_damaged = self._replaced_groups = False
+        self._queued: deque[torch.Future[Any]] = deque()  # of transfers that the host has awaited
+        self._is_damaged = self._replaced_groups = self._closed_user_groups = False
         self._user_operations_at_stop: dict[str, int] = {}
         self._default = weakref.ref(dist.group.WORLD) if dist.group.WORLD is not None else None
         self._groups: dict[tuple[Partition, str | None, str], GroupHandle] = {}
@@ -99,7 +86,9 @@ class Network:
         self._attempts = 0
         if self.distributed:
             self.notes = Notes()
-            self._host = GroupHandle(Communicator(groups.make_host_group(self.timeout, self.notes)))
+            self._address = interface.address_for_other_nodes(self.notes)
+            self.own_address = self._address or "127.0.0.1"
+            self._host = GroupHandle(Communicator(groups.make_host_group(self.timeout, self.notes, self._address)))
 
     @property
     def current(self) -> bool:
@@ -125,9 +114,9 @@ class Network:
         return all(communicator.is_gloo for communicator in self.communicators)
 
     @property
-    def unfinished(self) -> Queued | None:
+    def unfinished(self) -> torch.Future[Any] | None:
         """The first transfer that holds up the device."""
-        return next((queued for queued in list(self._queued) if not queued.future.done()), None)
+        return next((future for future in list(self._queued) if not future.done()), None)
 
     def add(self, partition: Sequence[Sequence[int]], device_type: str, lane: str = "") -> GroupHandle:
         """Makes a group of each part, on the default group's backend for such devices. Collective.
@@ -186,7 +175,7 @@ class Network:
             self.awaited, self.waits = None, self.waits + 1
         if ticket is not None and not ticket[0].is_gloo:
             if last is not None and self.size > 1 and not last.is_completed():
-                self._note_queued(last, ticket)
+                self._note_queued(last)
             if ticket[0].is_aborted:
                 raise self.explain(RuntimeError("The process group was aborted."))
 
@@ -196,20 +185,22 @@ class Network:
         try:
             yield
         except RuntimeError as error:
-            of_transport = isinstance(error, dist.DistError) or "/gloo/" in str(error)
-            if not of_transport or isinstance(error, RankFailure) or self.size == 1 or not self.current:
+            if isinstance(error, RankFailure) or self.size == 1 or not self.current:
                 raise
-            raise self.explain(error) from error
+            # gloo raises a plain RuntimeError, and the connections of a rank that has died close one after the other.
+            if isinstance(error, dist.DistError) or poll(lambda: groups.has_lost_a_peer(self.host_group), 1.0):
+                raise self.explain(error) from error
+            raise
 
     def explain(self, error: RuntimeError) -> RankFailure:
         """The failure behind an error of the transport."""
         reason = self.cause or (self.notes.read("failure") if self.distributed else None)
-        reason = reason or f"{self.suspicion or A_RANK_IS_GONE} The transport said: {error}"
+        reason = reason or f"{self.describe_absence()} The transport said: {error}"
         self.fail(reason)
         return RankFailure(reason)
 
     def fail_with(self, error: BaseException) -> None:
-        if self.cause is not None and _CLOSED_HERE in str(error) and self.cause not in str(error):
+        if self._closed_user_groups and self.failure is None and type(error) is RuntimeError:
             error.args = (f"{self.cause} The transport said: {error}",)  # the watchdog has ended the user's wait
         self.fail(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
 
@@ -240,13 +231,12 @@ class Network:
             self.notes.write(["last to stop"], counts)
 
     def unmatched_user_groups(self) -> list[dist.ProcessGroup]:
-        """After a stop: those, not on gloo, in which this rank had entered a collective that another had not."""
+        """After a stop: those in which this rank had entered a collective that another had not."""
         others = [json.loads(self.notes.read(key) or "{}") for key in ("first to stop", "last to stop")]
         return [
             group
             for name, group in self.user_groups.by_name().items()
-            if not groups.is_gloo(group)
-            and any(name in theirs and theirs[name] < self._user_operations_at_stop.get(name, 0) for theirs in others)
+            if any(name in theirs and theirs[name] < self._user_operations_at_stop.get(name, 0) for theirs in others)
         ]
 
     def abort(self, user_groups: Collection[dist.ProcessGroup] = ()) -> None:
@@ -261,6 +251,7 @@ class Network:
             groups.abort(chosen)
             self._queued = deque()
             for group in filter(groups.is_gloo, user_groups):
+                self._closed_user_groups = True
                 groups.close_connections(group)
 
     def recover(self, seconds: float = RECOVERY_SECONDS) -> bool:
@@ -284,7 +275,7 @@ class Network:
         with self.lock:
             dist.destroy_process_group(self.host_group)
             self.notes = Notes()
-            self._host.communicator = Communicator(groups.make_host_group(self.timeout, self.notes))
+            self._host.communicator = Communicator(groups.make_host_group(self.timeout, self.notes, self._address))
             in_step, is_damaged = self._compare_communicators()
             if not in_step:
                 self.abort()
@@ -301,7 +292,7 @@ class Network:
                     self._groups.pop(key).is_damaged = True
                 else:
                     handle.communicator = self._connect(*key[:2], may_split=False)
-            self.cause = self.failure = self.suspicion = None
+            self.cause = self.failure = None
             self.mid_collective, self._is_damaged, self._attempts = False, False, 0
 
     def _compare_communicators(self) -> tuple[bool, bool]:
@@ -333,16 +324,16 @@ class Network:
             with contextlib.suppress(RuntimeError):  # the backend has no such setting
                 group.set_timeout(self.timeout)
 
-    def _note_queued(self, work: dist.Work, ticket: Ticket) -> None:
+    def _note_queued(self, work: dist.Work) -> None:
         """The future holds no tensor, and asking it makes no call to CUDA, which another thread must avoid."""
         queued = self._queued
-        while queued and queued[0].future.done():
+        while queued and queued[0].done():
             queued.popleft()
         try:
             future = work.get_future_result()  # type: ignore[attr-defined]
         except RuntimeError:  # only NCCL has it
             return
-        queued.append(Queued(ticket, future, self.user_groups.operations()))
+        queued.append(future)
 
 
 def _destroyed() -> RuntimeError:

@@ -11,8 +11,9 @@ followed by the same requests twice in a row, those are its *plan*, and become *
 - A rank that makes any other request, or comes to a rendezvous, handles all that is due, and then enters a round.
 
 Either way each rank handles the whole plan, in order, before the next round, so no two ranks pair different
-collectives. A rank that leaves the plan waits until the others have finished it. They cannot if they wait for that rank
-in a collective of the user's. So a request that has ever been followed by such a collective is always a head.
+collectives. A rank that leaves the plan waits until the others have finished it. So that they can, a rank handles all
+that is due before it enters a collective of the user's. That wastes the rest of the plan, so whatever has once been
+followed by such a collective is a *tail* from then on, and ends its segment.
 
 A plan is dropped if the ranks often need more than it has, or less.
 """
@@ -20,6 +21,7 @@ A plan is dropped if the ranks often need more than it has, or less.
 from __future__ import annotations
 
 import logging
+import zlib
 from collections import deque
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
@@ -58,12 +60,13 @@ class Schedule:
     def __init__(self) -> None:
         self.due: deque[int] = deque()
         self.wanted = 0  # a bit for each request of the plan that this rank has made itself
-        self.heads: set[int] = set()  # the requests that a collective of the user's has followed
+        self.tails: set[int] = set()
+        self.last: int | None = None  # the head or request that came last in the segment under way
         self._histories: dict[Hashable, _History] = {}
         self._context: Hashable = None
         self._place = "the start"
         self._segment: _History | None = None
-        self._head = 0
+        self._head = self._rendezvous = 0
         self._record: list[int] = []  # what the segment has needed rounds for
         self._is_replay = self._has_idle_requests = False
 
@@ -72,9 +75,16 @@ class Schedule:
         """Whether the segment under way has needed a round for a request that its plan lacks."""
         return self._is_replay and bool(self._record)
 
+    @property
+    def _ends_with_a_tail(self) -> bool:
+        """Unlike `last`, which a rank clears by itself, this is the same on all ranks."""
+        assert self._segment is not None
+        handled = self._record or (self._segment.requests if self._is_replay else ())
+        return (handled[-1] if handled else self._head or self._rendezvous) in self.tails
+
     def take(self, own: int) -> int:
         """The next request that is due. `own` is the one that this rank is waiting for, if any."""
-        request = self.due.popleft()
+        self.last = request = self.due.popleft()
         if request == own:
             self.wanted |= 1 << len(self.due) % WANTED_BITS
         return request
@@ -87,12 +97,13 @@ class Schedule:
         """A round has chosen this request."""
         if not replayable:
             self._end_segment()
-        elif self._segment is None or request in self.heads:
+        elif self._segment is None or self._ends_with_a_tail:
             self._end_segment()
             self._begin_segment(request)
             return
         elif len(self._record) < _LONGEST_RECORD:
             self._record.append(request)
+            self.last = request
         meter.negotiated = True
 
     def note_pause(self) -> None:
@@ -105,13 +116,14 @@ class Schedule:
         if is_head:
             self._context, self._place = (self._place, place, passes), place
             self._begin_segment(0)
+            self.last = self._rendezvous = zlib.crc32(place.encode())  # which is below every request
         else:
             self._context, self._place = (place, passes), place
 
-    def add_heads(self, requests: Collection[int]) -> None:
-        self.heads.update(requests)
+    def add_tails(self, requests: Collection[int]) -> None:
+        self.tails.update(requests)
         self._forget_segment()
-        self._histories = {key: each for key, each in self._histories.items() if self.heads.isdisjoint(each.requests)}
+        self._histories = {}
         log.debug("After %s, a collective of the user's has followed a transfer. Segments now end there.", self._place)
 
     def forget(self, reason: str) -> None:
@@ -126,7 +138,8 @@ class Schedule:
         if len(self._histories) == _MOST_HEADS:
             del self._histories[next(iter(self._histories))]  # the one that has been idle for longest
         self._histories[key] = self._segment = history
-        self._head, self._is_replay = head, history.is_plan
+        self._head = self.last = head
+        self._is_replay = history.is_plan
         if self._is_replay:
             self.due.extend(history.requests)
         elif head:
@@ -161,5 +174,6 @@ class Schedule:
 
     def _forget_segment(self) -> None:
         self.due.clear()
+        self.last = None
         self._segment, self._record, self.wanted = None, [], 0
         self._is_replay = self._has_idle_requests = False

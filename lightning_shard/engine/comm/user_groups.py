@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from lightning_shard._compat.distributed_private import GROUP_NAMES, collectives_entered, gloo_records
-from lightning_shard.engine.comm.groups import OWN_GROUP, is_gloo
+from lightning_shard._compat.distributed_private import GROUP_NAMES, collectives_entered
+from lightning_shard.engine.comm.groups import OWN_GROUP
 
 
 class _Survey(NamedTuple):
@@ -38,26 +38,20 @@ class UserGroups:
         survey = self._survey if self._survey.names == list(GROUP_NAMES.values()) else self._look_again()
         return sum(map(collectives_entered, compress(GROUP_NAMES, survey.is_beyond_tensor_parallel)))
 
+    def is_beyond_tensor_parallel(self, group: dist.ProcessGroup) -> bool:
+        """Whether it is one of the user's that `total` counts."""
+        if group.group_desc == OWN_GROUP or group not in GROUP_NAMES:
+            return False
+        return not self._tensor_parallel_ranks.issuperset(dist.get_process_group_ranks(group))
+
     def by_name(self) -> dict[str, dist.ProcessGroup]:
         survey = self._survey if self._survey.names == list(GROUP_NAMES.values()) else self._look_again()
         return dict(compress(zip(survey.names, list(GROUP_NAMES), strict=True), survey.is_users))
 
     def operations(self) -> dict[str, int]:
-        """For each group. On gloo `send` and `recv` count too, so the numbers are no less than `collectives`."""
+        """For each group. On gloo `send` and `recv` count too."""
         groups = self.by_name()
         return dict(zip(groups, map(collectives_entered, groups.values()), strict=True))
-
-    def collectives(self) -> dict[str, int]:
-        """For each group of which the exact number is known. It takes milliseconds."""
-        counts, (records, has_forgotten), operations = {}, gloo_records(), self.operations()
-        for name, group in self.by_name().items():
-            if not is_gloo(group):
-                counts[name] = operations[name]
-            elif name in records and records[name][-1].operations <= operations[name]:  # or the name was used before
-                counts[name] = records[name][-1].collectives
-            elif not has_forgotten:
-                counts[name] = 0
-        return counts
 
     def _look_again(self) -> _Survey:
         survey = _Survey([], [], [])

@@ -1,7 +1,7 @@
 """Reads and edits the gradients between backward and the step, as if each rank had them whole.
 
 Norms, scaling, clamping and zeroing, which is all that clipping and logging need, are local and move no data. Anything
-else all-gathers the tensor. One rank may read alone: the others serve it at their next rendezvous (Note [Rounds]).
+else all-gathers the tensor. One rank may read alone: see Note [Fetching].
 """
 
 from __future__ import annotations
@@ -15,18 +15,26 @@ from torch import Tensor
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.serving import Offer, Refused
 from lightning_shard.engine.grads.main_grad import Gradient, SumState, UserEdit
 from lightning_shard.engine.grads.norms import Selection
 from lightning_shard.engine.grads.reducer import GradPhase, Reducer
+from lightning_shard.engine.params.reading import Reader
 from lightning_shard.errors import RanksDiverged
+
+_GRADIENT = "gradient"
 
 
 class GradAccess:
-    def __init__(self, reducer: Reducer, channel: Channel) -> None:
-        self.reducer, self._channel = reducer, channel
+    def __init__(self, reducer: Reducer, channel: Channel, reader: Reader) -> None:
+        self.reducer = reducer
+        self._channel = channel
+        self._reader = reader
+        reducer.note_change = reader.note_change
         channel.handlers[Request.READ_GRADIENT] = self._all_gather
-        # Clipping passes the same list of proxies at every step. This is the last one, and what it stands for.
-        self.last_list: tuple[list[int], Selection] | None = None
+        channel.offers[_GRADIENT] = self._offer
+        # Clipping passes the same gradients at every step.
+        self.last_list: Selection | None = None
 
     def is_present(self, gradient: Gradient) -> bool:
         """Whether any rank has a gradient for the parameter. It completes the sums first, if need be."""
@@ -78,8 +86,10 @@ class GradAccess:
         bucket, edit = gradient.bucket, gradient.bucket.edit_of(gradient)
         if bucket.summed & gradient.bit:
             ends = low / _factor_of(gradient), high / _factor_of(gradient)
-            _clamp(bucket.pieces[gradient.position], torch.minimum(*ends), torch.maximum(*ends))
-            edit.clamps += 1
+            with bucket.lock:
+                _clamp(bucket.pieces[gradient.position], torch.minimum(*ends), torch.maximum(*ends))
+                self._reader.note_change()
+                edit.clamps += 1
         elif not low <= 0 <= high:
             self.full(gradient, keep=True)
         for copy in edit.copies:
@@ -95,9 +105,9 @@ class GradAccess:
 
     def full(self, gradient: Gradient, keep: bool) -> Tensor:
         """The whole mean gradient. With `keep`, writing to it changes the gradient, until the next backward or step."""
-        sharded, bucket = gradient.sharded, gradient.bucket
+        bucket = gradient.bucket
         if not self.is_present(gradient):
-            return torch.zeros(sharded.global_shape, dtype=bucket.dtype, device=bucket.mesh.device)
+            return _zeros(gradient)
         edit = _edit_of(gradient)
         if edit.full is not None:
             return edit.full
@@ -105,11 +115,9 @@ class GradAccess:
             self._request_finish(gradient)
         with torch.inference_mode(False), torch.no_grad():
             if bucket.summed & gradient.bit:
-                purpose = f"the whole gradient of {sharded.name}"
-                full = self._channel.request(Request.READ_GRADIENT, gradient.row, purpose).result
-                full.mul_(_factor_of(gradient))
+                full = self._raw_sum(gradient).mul_(_factor_of(gradient))
             else:
-                full = torch.zeros(sharded.global_shape, dtype=_mean_dtype(gradient), device=bucket.mesh.device)
+                full = _zeros(gradient)
         if keep:
             bucket.edit_of(gradient).full = full
         return full
@@ -163,24 +171,61 @@ class GradAccess:
         """Returns what `compare_clamps` does."""
         return self._channel.request(Request.FINISH_GRADIENTS, 0, f"the gradient of {gradient.sharded.name}").result
 
+    def _raw_sum(self, gradient: Gradient) -> Tensor:
+        """The whole of it. This rank applies its own factor afterwards: another may have scaled its own already."""
+        sharded, channel = gradient.sharded, self._channel
+        # A part of a tensor-parallel gradient is of no use, so that one is not fetched.
+        request = channel.request if sharded.tensor_parallel else channel.try_request
+        answer = request(Request.READ_GRADIENT, gradient.row, f"the whole gradient of {sharded.name}")
+        if answer is not None:
+            return answer.result
+        name = _GRADIENT, gradient.row, _edit_of(gradient).clamps
+        return sharded.shaped(
+            self._reader.fetch(name, self._version(gradient), sharded.piece_bounds, _mean_dtype(gradient))
+        )
+
+    def _version(self, gradient: Gradient) -> int:
+        """An update may scale the shard, so the weights' version counts too."""
+        return 2 * self.reducer.agreements + gradient.bucket.bucket.version
+
+    def _offer(self, row: int, clamps: int) -> Offer:
+        gradient = self.reducer.gradients[row]
+
+        def piece() -> Tensor:
+            with gradient.bucket.lock:
+                if _clamps_if_intact(gradient) != clamps:
+                    raise Refused(_out_of_step(gradient))
+                return self._reader.on_host(gradient.bucket.piece_to_serve(gradient))
+
+        return Offer(lambda: self._version(gradient), piece)
+
     def _all_gather(self, row: int) -> Tensor:
-        """The whole raw sum. The rank that asked applies its own factor: another may be further on. Collective."""
+        """Collective."""
         gradient = self.reducer.gradients[row]
         sharded, bucket, mesh = gradient.sharded, gradient.bucket, self.reducer.mesh
-        intact = bucket.present & gradient.bit and bucket.state is not SumState.OPEN and not bucket.rebased_alone
-        clamps = _edit_of(gradient).clamps if intact else -1
+        clamps = _clamps_if_intact(gradient)
         most, least = mesh.control.maximum(torch.tensor([clamps, -clamps], device="cpu")).tolist()
         if most != -least or most < 0:
-            raise RanksDiverged(
-                f"One rank reads the whole gradient of {sharded.name}, but another has already clamped or cleared its "
-                "part. Read it on all ranks, or before it is clamped or cleared."
-            )
+            raise RanksDiverged(_out_of_step(gradient))
         with torch.inference_mode(False), torch.no_grad():
             flat = torch.empty(sharded.numel, dtype=_mean_dtype(gradient), device=mesh.device)
             flat[sharded.piece.start : sharded.piece.stop].copy_(bucket.pieces[gradient.position])
-            bounds = [min(max(bound - sharded.slot.offset, 0), sharded.numel) for bound in bucket.bucket.layout.bounds]
-            collectives.all_gather(mesh, collectives.Shards(flat, bounds, mesh.shard).as_bytes()).wait()
+            collectives.all_gather(mesh, collectives.Shards.of_bytes(flat, sharded.piece_bounds, mesh.shard)).wait()
             return sharded.full_value(flat.as_strided(sharded.shape, sharded.strides))
+
+
+def _clamps_if_intact(gradient: Gradient) -> int:
+    """Ranks with the same number hold parts of the same tensor. It is -1 if this rank's part is no longer the sum."""
+    bucket = gradient.bucket
+    intact = bucket.present & gradient.bit and bucket.state is not SumState.OPEN and not bucket.rebased_alone
+    return _edit_of(gradient).clamps if intact else -1
+
+
+def _out_of_step(gradient: Gradient) -> str:
+    return (
+        f"One rank reads the whole gradient of {gradient.sharded.name}, but another has already clamped or cleared its "
+        "part. Read it on all ranks, or before it is clamped or cleared."
+    )
 
 
 def _edit_of(gradient: Gradient) -> UserEdit:
@@ -191,6 +236,11 @@ def _edit_of(gradient: Gradient) -> UserEdit:
 def _factor_of(gradient: Gradient) -> Tensor:
     own = _edit_of(gradient).factor
     return gradient.bucket.factor if own is None else gradient.bucket.factor * own
+
+
+def _zeros(gradient: Gradient) -> Tensor:
+    layout = gradient.sharded.global_shape, gradient.sharded.global_strides
+    return torch.empty_strided(*layout, dtype=_mean_dtype(gradient), device=gradient.bucket.mesh.device).zero_()
 
 
 def _mean_dtype(gradient: Gradient) -> torch.dtype:

@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.grads.proxy import gradient_behind, resolve
 from lightning_shard.engine.params.bucket import sharded_param_of
+from lightning_shard.engine.tensor.compiling import ShardedWeight
 
-_CLASSES = (nn.Parameter, DTensor)
+_CLASSES = (nn.Parameter, ShardedWeight, DTensor)
 
 
 class _MainGradView(Tensor):

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ class Backward:
         self._backward_id: int | None = None  # of the autograd pass that is being followed
         self._end_callback: weakref.ref[Any] | None = None
         self._sends_when_full = False
+        self._owes_a_start = False  # this rank has gone on into the pass without meeting the others
         self._expected: dict[GradBucket, int] = {}  # masks: what each bucket waits for in this pass
         self._waiting: dict[GradBucket, int] = {}  # the buckets that have had a gradient, and what each still lacks
         self._complete: GradBucket | None = None
@@ -102,16 +104,33 @@ class Backward:
         """For fused layers: where to add the gradient, and whether to overwrite. Valid until the next call here."""
         if backward_id() != self._backward_id:
             self._enter()
+        gradient = self._reducer.gradient_of.get(sharded) or _unfrozen_too_late(sharded)
+        self._open_staging(gradient.bucket)
+        return gradient.bucket.target(gradient)
+
+    def stage(self, sharded_params: list[ShardedParam], grads: Sequence[Tensor | None]) -> bool:
+        """Adds gradients that autograd has not accumulated, if their parameters are all in one bucket."""
+        if backward_id() != self._backward_id:
+            self._enter()
+        gradients = list(map(self._reducer.gradient_of.get, sharded_params))
+        if None in gradients or len(buckets := set(map(attrgetter("bucket"), gradients))) > 1:
+            return False
+        bucket = buckets.pop()
+        by_gradient = dict(zip(gradients, grads, strict=True))
+        if any(map(is_not, grads, repeat(None))):
+            self._open_staging(bucket)
+            bucket.stage(list(map(by_gradient.get, bucket.gradients)))
+        return True
+
+    def _open_staging(self, bucket: GradBucket) -> None:
         self._streams.order()
         if self._complete is not None:
             self._flush(self._complete)
-        gradient = self._reducer.gradient_of.get(sharded) or _unfrozen_too_late(sharded)
-        if gradient.bucket not in self._waiting:
-            self._open(gradient.bucket)
-        if gradient.bucket.staging is None:
-            self._reducer.open_staging(gradient.bucket)
+        if bucket not in self._waiting:
+            self._open(bucket)
+        if bucket.staging is None:
+            self._reducer.open_staging(bucket)
             self._streams.order()
-        return gradient.bucket.target(gradient)
 
     def finalize(self, label: str, last: bool = False) -> None:
         """Afterwards all ranks have the same, complete gradients, whatever was cleared, assigned or held back.
@@ -125,27 +144,20 @@ class Backward:
         if reducer.phase is GradPhase.IN_BACKWARD:
             raise RuntimeError("An optimizer cannot step during backward, while gradients are being summed.")
         weights.require_intact()
-        weights.settle_local_edits()
-        weights.arrivals.wait_for_all()
+        weights.pending.wait_for_all()
         self._replan()
         # Nothing is changed before this rendezvous, as another rank may still be reading gradients.
         unsettled = not (reducer.is_settled and self._slots.are_untouched)
 
         def own() -> list[int]:
-            return [
-                unsettled,
-                weights.has_unshared_edits,
-                weights.gatherer.holds_units,
-                reducer.factors_may_differ,
-                not last,
-            ]
+            return [unsettled, weights.local_writes.exist, reducer.factors_may_differ, not last]
 
-        any_unsettled, edited, held, scaled, goes_on = self._control.meet(label, masks=Masks(own, [1] * 5))[1]
-        weights.gatherer.any_rank_holds_units, reducer.factors_may_differ = bool(held), bool(scaled)
+        any_unsettled, edited, scaled, goes_on = self._control.meet(label, masks=Masks(own, [1] * 4))[1]
+        reducer.factors_may_differ = bool(scaled)
         self._final_until_step = not (goes_on or scaled)
         if edited:
-            weights.share_edits()
-        if edited or any_unsettled:
+            weights.settle_writes(absorb=True)
+        if any_unsettled:
             self._slots.adopt()
             self._stage_leftovers(leave_hooked=False)
             self._control.rendezvous(label)
@@ -191,8 +203,7 @@ class Backward:
         self._weights.require_own_shapes()
         hooked = self._slots.find_hooked()
         communicates = self._communicates()
-        if communicates:
-            reducer.begin_backward(finish=self.synchronise)
+        self._owes_a_start = communicates and not reducer.begin_backward(finish=self.synchronise)
         self._final_until_step = False
         self._slots.adopt(hooked)
         if reducer.factors_may_differ:
@@ -232,17 +243,18 @@ class Backward:
         self._complete = None
         self._stage(bucket, leave_hooked=not self.synchronise)
         if send and self._sends_when_full and bucket.staging is not None:
-            self._reducer.request_reduce(bucket)
+            if self._owes_a_start:
+                self._owes_a_start = not self._reducer.begin_backward(finish=self.synchronise)
+            if not self._owes_a_start:
+                self._reducer.request_reduce(bucket)
         self._streams.order()
 
     def _stage(self, bucket: GradBucket, leave_hooked: bool) -> None:
         grads = self._slots.take(bucket, leave_hooked)
-        for grad in grads:
-            if grad is not None:
-                if bucket.staging is None:
-                    self._reducer.open_staging(bucket)
-                bucket.stage(grads)
-                break
+        if any(map(is_not, grads, repeat(None))):
+            if bucket.staging is None:
+                self._reducer.open_staging(bucket)
+            bucket.stage(grads)
 
     def _stage_leftovers(self, leave_hooked: bool) -> None:
         """Of buckets that never became complete, and tensors that the user has put into `.grad`.
@@ -279,6 +291,8 @@ class Backward:
         assert reducer.phase is GradPhase.IN_BACKWARD
         self._refuse_steps_in_hooks()
         self._streams.order()
+        if self._owes_a_start:
+            self._owes_a_start = not reducer.begin_backward(finish=self.synchronise, insist=True)
         if self._complete is not None:
             self._flush(self._complete)
         self._stage_leftovers(leave_hooked=not self.synchronise)
@@ -288,7 +302,7 @@ class Backward:
         if communicates:
             reducer.end_backward(finish=self.synchronise)
         self._slots.install_proxies(agreed=communicates)
-        self._weights.gatherer.end_pass()
+        self._weights.end_pass()
         self._streams.end_pass()
 
     def _forget_pass(self) -> None:
@@ -342,6 +356,8 @@ def _on_gradient(reference: weakref.ref[Backward], index: int, grad: Tensor | No
             _unfrozen_too_late(sharded)
         return
     bucket, waiting = gradient.bucket, backward._waiting
+    if grad is None and not bucket.staged & gradient.bit:
+        return  # it was linked with others, but not used in this graph
     if bucket not in waiting:
         backward._open(bucket)
     waiting[bucket] = lacking = waiting[bucket] & ~gradient.bit

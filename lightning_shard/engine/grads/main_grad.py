@@ -21,6 +21,9 @@ which they are all alike, handles a bucket at a time.
 
 from __future__ import annotations
 
+import threading
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
@@ -60,7 +63,8 @@ class Gradient:
     def __init__(self, sharded: ShardedParam, bucket: GradBucket, position: int) -> None:
         self.sharded, self.bucket, self.position, self.bit = sharded, bucket, position, 1 << position
         self.row = 0  # in the table of norms
-        self.proxy: Tensor | None = None  # what `param.grad` is set to
+        self.reference = weakref.ref(self)  # for its proxies, since the garbage collector cannot see through `.grad`
+        self.proxy: Callable[[], Tensor | None] = type(None)  # a weak reference to what `param.grad` was last set to
 
 
 @dataclass
@@ -124,6 +128,7 @@ class GradBucket:
         self.terms = self.mesh.shards * self.mesh.size(bucket.replica_axes)
         self.gradients = [Gradient(sharded, self, position) for position, sharded in enumerate(bucket.sharded_params)]
         self.params = [sharded.param for sharded in bucket.sharded_params]
+        self.lock = threading.RLock()  # keeps the server's thread out while this rank alone changes or frees the shard
         self.holds_device_memory = False
         self.state = SumState.OPEN
         self.staging: Tensor | None = None
@@ -158,7 +163,8 @@ class GradBucket:
     def clear(self, mask: int) -> None:
         """Nothing is zeroed: the first write afterwards overwrites."""
         keep = ~mask
-        self.present &= keep
+        with self.lock:
+            self.present &= keep
         self.used &= keep
         self.staged &= keep
         self.summed &= keep
@@ -183,11 +189,23 @@ class GradBucket:
             self._kept_on_host = self.shard.to("cpu", copy=True)
         if self._workspace is None:
             self.staging = None
-        del self.shard, self.pieces
-        self.holds_device_memory = False
+        with self.lock:
+            del self.shard, self.pieces
+            self.holds_device_memory = False
         # Under a whole cut the user's optimizer gets views of the shard, and may have kept one.
         if (self.bucket.key.whole_cut and self._memory.has_aliases) or not self._memory.release():
             self._forget_memory()
+
+    def piece_to_serve(self, gradient: Gradient) -> Tensor:
+        """For the server's thread, with the lock held. It changes nothing here."""
+        if self._host_shard is not None:
+            self._host_shard.synchronize()
+        elif self._kept_on_host is not None:
+            self.was_brought_back = True
+            return gradient.sharded.piece_of(self._kept_on_host)
+        elif not self.holds_device_memory:
+            raise self._released_too_early()
+        return self._shard_and_pieces[1][gradient.position]
 
     def await_host_shard(self) -> None:
         """With offload the host waits here for its copy. Any other shard that is missing has been released."""
@@ -284,7 +302,7 @@ class GradBucket:
             self.reopen(base)
             overwrite = not self.summed
         if self.staged != self.all:
-            torch._foreach_zero_([self._views[gradient.position] for gradient in self.but(self.staged)])
+            torch._foreach_zero_([self._views[gradient.position] for gradient in self.gradients_in(~self.staged)])
         if self._padding:
             torch._foreach_zero_(self._padding)
         if not (in_place or overwrite):
@@ -326,10 +344,11 @@ class GradBucket:
         """Makes the shard a raw sum over its own shard group again, so that more can be added."""
         if self.transfer is not None:
             self.transfer.wait()
-        self.rebase(base)
-        if self.state is not SumState.OPEN and self.summed and not self.bucket.is_first_replica:
-            self.shard.zero_()  # the first replica's copy of the sum counts for all
-        self.state = SumState.OPEN
+        with self.lock:
+            self.rebase(base)
+            if self.state is not SumState.OPEN and self.summed and not self.bucket.is_first_replica:
+                self.shard.zero_()  # the first replica's copy of the sum counts for all
+            self.state = SumState.OPEN
 
     def rebase(self, base: Tensor) -> None:
         """See Note [Scale factors]."""
@@ -353,15 +372,14 @@ class GradBucket:
 
     def zero_pieces(self, mask: int) -> None:
         if mask:
-            torch._foreach_zero_([self.pieces[gradient.position] for gradient in self.but(~mask)])
+            torch._foreach_zero_([self.pieces[gradient.position] for gradient in self.gradients_in(mask)])
             self.summed |= mask
 
     def edit_of(self, gradient: Gradient) -> UserEdit:
         return self.edits.setdefault(gradient, UserEdit())
 
-    def but(self, mask: int) -> list[Gradient]:
-        """The gradients that are not in the mask."""
-        return [gradient for gradient in self.gradients if not gradient.bit & mask]
+    def gradients_in(self, mask: int) -> list[Gradient]:
+        return [gradient for gradient in self.gradients if gradient.bit & mask]
 
     def _note_staged(self, mask: int) -> None:
         self.staged |= mask

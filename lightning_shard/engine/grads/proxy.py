@@ -1,68 +1,70 @@
-"""`param.grad` after backward: a tensor without memory that hands each operation to `GradAccess`."""
+"""`param.grad` after backward: a sharded tensor whose norm, scaling, clamping and zeroing need no traffic."""
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_shard._compat import torch_private
+from lightning_shard._compat import subclass_private, torch_private
 from lightning_shard.engine.grads.access import GradAccess
 from lightning_shard.engine.grads.main_grad import Gradient
 from lightning_shard.engine.grads.norms import Selection
+from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor, dispatch
+from lightning_shard.engine.tensor.values import Values
 
 aten = torch.ops.aten
 
 
-class GradientProxy(Tensor):
-    # Weak, as the garbage collector cannot see through `.grad`.
-    _gradient: weakref.ref[Gradient]
-    _access: weakref.ref[GradAccess]
-    _original: GradientProxy | None  # for an alias, such as `.grad.detach()` gives
-    __torch_function__ = torch_private.no_torch_function
+class _GradientValues(Values):
+    """A write or a view needs the whole gradient, which then counts in place of the shards until the next step."""
 
-    def __new__(cls, gradient: Gradient, access: GradAccess, original: GradientProxy | None = None) -> GradientProxy:
-        sharded = gradient.sharded
-        proxy = torch_private.make_wrapper_subclass(
-            cls,
-            sharded.global_shape,
-            strides=None if sharded.tensor_parallel else sharded.strides,
-            dtype=gradient.bucket.dtype,
-            device=gradient.bucket.mesh.device,
-        )
-        proxy._gradient, proxy._access, proxy._original = weakref.ref(gradient), weakref.ref(access), original
-        return proxy
+    def __init__(self, proxy: GradientProxy) -> None:
+        gradient = proxy._lightning_shard_gradient()
+        super().__init__(f"the gradient of {'a deleted model' if gradient is None else gradient.sharded.name}", None)
+        self._proxy = weakref.ref(proxy)
 
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self.detach()
+    def read(self) -> Tensor:
+        return self._whole(keep=False)
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
+    def begin_write(self, overwrites: bool) -> Tensor:
+        return self.export()
+
+    def export(self) -> Tensor:
+        return self._whole(keep=True)
+
+    def _whole(self, keep: bool) -> Tensor:
+        proxy: Any = self._proxy()
+        whole = GradAccess.full(*resolve(proxy), keep=keep)
+        return whole.as_strided((whole.numel(),), (1,))
+
+
+class GradientProxy(ShardedTensor):
+    """Each backward pass makes new ones, so that one which the user has kept never shows a later step's gradient."""
+
+    _lightning_shard_gradient: weakref.ref[Gradient]
+    _lightning_shard_access: weakref.ref[GradAccess]
+    _lightning_shard_original: GradientProxy | None = None  # for an alias, such as `.grad.detach()` gives
+
+    @functools.cached_property
+    def _lightning_shard_values(self) -> Values:  # type: ignore[override]
+        return _GradientValues(self)
+
+    def _assign(self, value: Tensor) -> None:
         if gradient_behind(value) is not resolve(self)[1]:
             self.detach().copy_(value)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"GradientProxy(shape={tuple(self.shape)}, dtype={self.dtype})"
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)
+    data = property(Tensor.detach, _assign)  # type: ignore[assignment]
 
     def share_memory_(self) -> GradientProxy:
-        """`module.share_memory()` comes here. torch would crash on a storage without memory."""
+        """`module.share_memory()` comes here, and means the weights."""
         return self
-
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return GradAccess.full(*resolve(self), keep=True).numpy(force=force)
 
     @classmethod
     @torch.compiler.disable
@@ -83,17 +85,45 @@ class GradientProxy(Tensor):
                 return None
             results = [_PER_TENSOR[func.overloadpacket](tensor, *args[1:], **kwargs) for tensor in first]
             return results if func.overloadpacket is aten._foreach_norm else None
-        # Only the first operand and `out` are ever written to or viewed; the update of a weight merely reads.
-        exposed = set(
-            map(id, torch_private.tree_leaves((first, kwargs)) if torch_private.may_alias_or_edit(func) else ())
-        )
-        args, kwargs = torch_private.tree_map_only(
-            cls, lambda proxy: GradAccess.full(*resolve(proxy), keep=id(proxy) in exposed), (args, kwargs)
-        )
-        return func(*args, **kwargs)
+        return dispatch(func, args, kwargs)
 
 
 torch_private.allow_foreach(GradientProxy)
+
+
+class ProxyMaker:
+    """Makes the proxies for some gradients, with no Python call for each."""
+
+    def __init__(self, shown: list[Gradient], access: GradAccess) -> None:
+        self.shown = shown
+        self._access = weakref.ref(access)
+        access.last_list = None
+        with torch.inference_mode(False):
+            self._patterns = [subclass_private.without_memory(GradientProxy, *_layout(each)) for each in shown]
+
+    def proxies_for(self, gradients: list[Gradient]) -> list[Tensor | None]:
+        """None for those that are not shown. A proxy stays if it is alive, and its gradient has not been cleared."""
+        with torch.inference_mode(False):
+            new: list[Any] = subclass_private.as_wrappers(GradientProxy, self._patterns)
+        list(map(setattr, new, repeat("_lightning_shard_gradient"), map(attrgetter("reference"), self.shown)))
+        list(map(setattr, new, repeat("_lightning_shard_access"), repeat(self._access)))
+        if any(map(is_not, proxies_of(gradients), repeat(None))):
+            for position, gradient in enumerate(self.shown):
+                if gradient.bucket.shown & gradient.bit and (kept := gradient.proxy()) is not None:
+                    new[position] = kept
+            list(map(setattr, gradients, repeat("proxy"), repeat(type(None))))
+        list(map(setattr, self.shown, repeat("proxy"), map(weakref.ref, new)))
+        return list(proxies_of(gradients))
+
+
+def _layout(gradient: Gradient) -> tuple[Any, ...]:
+    sharded, bucket = gradient.sharded, gradient.bucket
+    return sharded.global_shape, sharded.global_strides, bucket.dtype, bucket.mesh.device
+
+
+def proxies_of(gradients: Sequence[Gradient]) -> Iterable[Tensor | None]:
+    """The latest proxy of each, if it is alive."""
+    return map(methodcaller("proxy"), gradients)
 
 
 class NoSecondOrder(torch.autograd.Function):
@@ -102,7 +132,7 @@ class NoSecondOrder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, param: Tensor, gradient: Gradient) -> Tensor:
         ctx.name = gradient.sharded.name
-        return _alias_of(gradient.proxy)  # type: ignore[arg-type]
+        return _alias_of(gradient.proxy())  # type: ignore[arg-type]
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> None:
@@ -114,15 +144,14 @@ class NoSecondOrder(torch.autograd.Function):
 
 def gradient_behind(tensor: Tensor | None) -> Gradient | None:
     """None unless it is a proxy, and its gradient has not been cleared since it was handed out."""
-    if not isinstance(tensor, GradientProxy) or (gradient := tensor._gradient()) is None:
+    if not isinstance(tensor, GradientProxy) or (gradient := tensor._lightning_shard_gradient()) is None:
         return None
-    original = tensor if tensor._original is None else tensor._original
-    return gradient if gradient.proxy is original and gradient.bucket.shown & gradient.bit else None
+    return gradient if gradient.proxy() is _original_of(tensor) and gradient.bucket.shown & gradient.bit else None
 
 
 def resolve(proxy: Tensor) -> tuple[GradAccess, Gradient]:
     gradient = gradient_behind(proxy)
-    access = proxy._access()  # type: ignore[attr-defined]
+    access = proxy._lightning_shard_access()  # type: ignore[attr-defined]
     if gradient is None or access is None or access.reducer.gradient_of.get(gradient.sharded) is not gradient:
         raise RuntimeError(
             "This tensor was a parameter's `.grad`, which has since been cleared, and its memory reused. "
@@ -132,27 +161,33 @@ def resolve(proxy: Tensor) -> tuple[GradAccess, Gradient]:
 
 
 def _alias_of(proxy: GradientProxy) -> GradientProxy:
-    access, gradient = resolve(proxy)
-    return GradientProxy(gradient, access, proxy if proxy._original is None else proxy._original)
+    resolve(proxy)
+    with torch.inference_mode(proxy.is_inference()), torch_private.below_autograd():
+        alias = subclass_private.as_wrapper(GradientProxy, proxy)
+    alias._lightning_shard_gradient = proxy._lightning_shard_gradient
+    alias._lightning_shard_access = proxy._lightning_shard_access
+    alias._lightning_shard_original = _original_of(proxy)
+    return alias
+
+
+def _original_of(proxy: GradientProxy) -> GradientProxy:
+    return proxy if proxy._lightning_shard_original is None else proxy._lightning_shard_original
 
 
 def _select(tensors: list[Tensor]) -> tuple[GradAccess, Selection] | None:
     """None unless all are proxies of one model."""
     if set(map(type, tensors)) != {GradientProxy}:
         return None
-    access, ids = resolve(tensors[0])[0], list(map(id, tensors))
-    if access.last_list is not None and access.last_list[0] == ids:
-        selection = access.last_list[1]
-        if selection.lies_within("shown"):
-            return access, selection
+    access = resolve(tensors[0])[0]
+    last = access.last_list
+    is_last = last is not None and list(map(id, tensors)) == list(map(id, proxies_of(last.gradients)))
+    if last is not None and is_last and last.lies_within("shown"):
+        return access, last
     resolved = list(map(resolve, tensors))
     if any(other is not access for other, _ in resolved):
         return None
-    selection = Selection([gradient for _, gradient in resolved], access.reducer.norms.size)
-    # An alias may die and leave its id to another tensor. Whoever replaces an original forgets this list.
-    if all(tensor._original is None for tensor in tensors):  # type: ignore[attr-defined]
-        access.last_list = ids, selection
-    return access, selection
+    access.last_list = Selection([gradient for _, gradient in resolved], access.reducer.norms.size)
+    return access, access.last_list
 
 
 def _norms(tensors: list[Tensor], ord: Any = 2, dtype: Any = None) -> list[Tensor] | None:

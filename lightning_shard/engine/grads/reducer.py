@@ -50,6 +50,7 @@ class Reducer:
         self.mesh, self.loss_scale, self._context, self._channel = context.mesh, loss_scale, context, channel
         channel.handlers[Request.REDUCE] = self._reduce_scatter
         self.phase = GradPhase.FINAL
+        self.agreements = 0  # completed calls of `agree`
         self.epoch = 0  # rises with each change of the layout, which outdates whatever was planned for the last
         self.buckets: list[GradBucket] = []
         self.gradients: list[Gradient] = []  # in the model's order
@@ -65,6 +66,7 @@ class Reducer:
         self._finishing = False  # the backward pass under way sums over the replicas too
         self._before_replicas: deque[GradBucket] = deque()  # sent within the shard group in that pass, and no further
         self._constants: dict[float, Tensor] = {}
+        self.note_change: Callable[[], None] = lambda: None  # see Note [Fetching]
 
     def track(self, buckets: list[Bucket], model_order: list[ShardedParam]) -> None:
         """Follows a new layout. Gradients in buckets that have stayed are kept."""
@@ -96,11 +98,13 @@ class Reducer:
         value = 1 / (bucket.terms * self.loss_scale.scale)
         return self._constants[value] if value in self._constants else self.constant(value)
 
-    def begin_backward(self, finish: bool) -> None:
-        """All ranks meet, so that each has cleared its gradients before any is sent. For `finish` see `agree`."""
+    def begin_backward(self, finish: bool, insist: bool = False) -> bool:
+        """Whether all ranks have met. Each has then cleared its gradients. For `finish` see `agree`."""
         # With uneven data one rank's last micro-batch may be another's middle one, so the labels differ.
-        self._channel.begin_backward("the start of a backward pass" + ("" if finish else " that accumulates"))
-        self._finishing = finish and self._context.settings.overlap
+        label = "the start of a backward pass" + ("" if finish else " that accumulates")
+        have_met = self._channel.begin_backward(label, insist)
+        self._finishing = have_met and finish and self._context.settings.overlap
+        return have_met
 
     def end_backward(self, finish: bool) -> None:
         """Collective."""
@@ -113,7 +117,8 @@ class Reducer:
         bucket.open_staging(self.base_factor(bucket))
 
     def request_reduce(self, bucket: GradBucket) -> None:
-        self._channel.request(Request.REDUCE, bucket.index, "backward")
+        """If the other ranks do not come, the bucket stays staged, and is sent as they agree at the end of the pass."""
+        self._channel.try_request(Request.REDUCE, bucket.index, "backward")
 
     def await_all_but(self, count: int) -> None:
         while len(self._in_flight) > count:
@@ -185,6 +190,8 @@ class Reducer:
             self.norms.measure(unmeasured, note_overflows=self.loss_scale.enabled)
         if finish:
             self.phase = GradPhase.FINAL
+        self.note_change()
+        self.agreements += 1
 
     def multiply(self, selection: Selection, by: Tensor | float) -> None:
         """Scales present gradients, through factors alone. It is local, and all ranks must do it alike."""
@@ -198,7 +205,7 @@ class Reducer:
         products: dict[int, tuple[Tensor, Tensor]] = {}  # the old factor is kept, so that its id stays its own
         for bucket, mask in selection.masks.items():
             if bucket.present & ~mask:
-                for gradient in bucket.but(~mask):
+                for gradient in bucket.gradients_in(mask):
                     edit = bucket.edit_of(gradient)
                     edit.factor = (self.constant(1.0) if edit.factor is None else edit.factor) * scalar
             else:
@@ -247,8 +254,9 @@ class Reducer:
         """Puts the user's edits into this rank's shards, whether or not the other ranks have any."""
         for bucket in self.buckets:
             if bucket.edits and any(edit.overrides_shard for edit in bucket.edits.values()):
+                with bucket.lock:
+                    bucket.rebased_alone = True
                 bucket.rebase(self.base_factor(bucket))
-                bucket.rebased_alone = True
         self._forget_user_copies()
 
     def _forget_user_copies(self) -> None:
@@ -320,9 +328,10 @@ class Reducer:
             count, packed = len(bucket.gradients), packed >> _FLAG_BITS
             used, present, absent = packed & bucket.all, packed >> count & bucket.all, packed >> 2 * count
             if present & absent:
+                name = bucket.gradients_in(present & absent)[0].sharded.name
                 raise RanksDiverged(
-                    f"The gradient of {bucket.but(~(present & absent))[0].sharded.name} was cleared or replaced on "
-                    "some ranks only. Each holds a part of it, so call zero_grad, and set `.grad`, on all ranks alike."
+                    f"The gradient of {name} was cleared or replaced on some ranks only. Each holds a part of it, so "
+                    "call zero_grad, and set `.grad`, on all ranks alike."
                 )
             bucket.present, bucket.used = present | used, 0
         return flags

@@ -32,9 +32,9 @@ class GradRelease:
         cleared = {bucket for bucket in self._reducer.buckets if bucket.holds_device_memory}
         if cleared and (cleared := cleared.difference(self._slots.buckets_with_tensors())):
             # Whether to ask must be the same on all ranks, and what the user holds need not be.
-            self._offered = cleared - self._slots.buckets_in_users_hands()
+            self._offered = cleared - self._slots.buckets_with_proxies()
             try:
-                self._channel.request(Request.RELEASE_GRADIENTS, 0, "zero_grad")
+                self._channel.try_request(Request.RELEASE_GRADIENTS, 0, "zero_grad")
             except RuntimeError:
                 if self._reducer.mesh.network.current:  # or the process group is gone, and no step will follow
                     raise
@@ -48,9 +48,8 @@ class GradRelease:
         It is local. The ranks must have met since any of them last read a gradient.
         """
         if self._is_between_steps():
-            held = self._slots.buckets_held_outside_slots()
             for bucket in buckets:
-                if bucket.holds_device_memory and bucket not in held:
+                if bucket.holds_device_memory:
                     bucket.release(keep_on_host)
 
     def _is_between_steps(self) -> bool:

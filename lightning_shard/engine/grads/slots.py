@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import compress, repeat
-from operator import add, attrgetter, is_, is_not, mul, ne
+from operator import attrgetter, is_, is_not
 
 import torch
 from torch import Tensor
@@ -23,8 +23,11 @@ from lightning_shard._compat.torch_private import GRAD, read_all, set_grads
 from lightning_shard.engine.comm.control import Channel, Request
 from lightning_shard.engine.grads.access import GradAccess
 from lightning_shard.engine.grads.main_grad import GradBucket, Gradient
-from lightning_shard.engine.grads.proxy import GradientProxy, NoSecondOrder, gradient_behind
+from lightning_shard.engine.grads.proxy import NoSecondOrder, ProxyMaker, gradient_behind, proxies_of
 from lightning_shard.engine.grads.reducer import GradPhase, Reducer
+from lightning_shard.engine.params.reading import Reader
+
+_BUCKET = attrgetter("bucket")
 
 
 @dataclass
@@ -36,22 +39,22 @@ class _Hooked:
 
 
 class GradSlots:
-    def __init__(self, reducer: Reducer, channel: Channel) -> None:
-        self._reducer, self._access = reducer, GradAccess(reducer, channel)
+    def __init__(self, reducer: Reducer, channel: Channel, reader: Reader) -> None:
+        self._reducer = reducer
+        self._access = GradAccess(reducer, channel, reader)
         channel.handlers[Request.FINISH_GRADIENTS] = self._finish_for_a_reader
         self._hooked: dict[Gradient, _Hooked] = {}
-        self._installed: list[Tensor | None] = []  # for each gradient, its proxy or None
         self._installed_for: tuple[int, list[int]] = (-1, [])  # the layout's epoch, and the buckets' masks
-        self._proxies: list[Tensor] = []  # those of `_installed` that are not None
-        self._holders: list[int] = []  # of each of those, while it is in no slot and the user does not hold it
+        self._maker = ProxyMaker([], self._access)
 
     @property
     def are_untouched(self) -> bool:
         """Whether each `.grad` is what `install_proxies` left there."""
+        if self._hooked or self._installed_for[0] != self._reducer.epoch:
+            return False
         grads = read_all(GRAD, self._reducer.params)
-        return (
-            not self._hooked and self._installed_for[0] == self._reducer.epoch and all(map(is_, grads, self._installed))
-        )
+        filled = sum(map(is_not, grads, repeat(None)))
+        return filled == len(self._maker.shown) and all(map(is_, grads, proxies_of(self._reducer.gradients)))
 
     def find_hooked(self) -> list[Gradient]:
         """Before a backward pass. It may gather gradients, so it comes before the ranks change any."""
@@ -80,9 +83,9 @@ class GradSlots:
                 if gradient in before and before[gradient].tensor is grad:
                     kept[gradient.bucket] |= gradient.bit
                     tensors[gradient] = before[gradient]
-                elif (grad is gradient.proxy and gradient.bucket.shown & gradient.bit) or gradient_behind(
-                    grad
-                ) is gradient:
+                elif (grad is gradient.proxy() and gradient.bucket.shown & gradient.bit) or (
+                    gradient_behind(grad) is gradient
+                ):
                     kept[gradient.bucket] |= gradient.bit
                 else:
                     tensors[gradient] = _Hooked(self._scaled(gradient, grad))
@@ -95,8 +98,10 @@ class GradSlots:
                 self._hooked[gradient] = own
 
     def take(self, bucket: GradBucket, leave_hooked: bool) -> list[Tensor | None]:
-        """Empties the bucket's slots, and returns what this rank has to add for each of its parameters."""
+        """Empties the bucket's slots, and returns what this rank has to add for each of its parameters, if anything."""
         grads = read_all(GRAD, bucket.params)
+        if not any(map(is_not, grads, repeat(None))):  # all came through a link
+            return []
         left: list[Tensor | None] = [None] * len(grads)
         if self._hooked:
             for position, gradient in enumerate(bucket.gradients):
@@ -115,27 +120,12 @@ class GradSlots:
         """Those that have something to `take`."""
         grads = read_all(GRAD, self._reducer.params)
         filled = compress(self._reducer.gradients, map(is_not, grads, repeat(None)))
-        return list(dict.fromkeys(map(attrgetter("bucket"), filled)))
+        return list(dict.fromkeys(map(_BUCKET, filled)))
 
-    def buckets_in_users_hands(self) -> set[GradBucket]:
-        """Those with a proxy that is held anywhere, be it in `.grad`."""
-        return self._buckets_held_beyond(self._holders)
-
-    def buckets_held_outside_slots(self) -> set[GradBucket]:
-        """As `buckets_in_users_hands`, but a proxy's own `.grad` does not count."""
-        if self._installed_for[0] != self._reducer.epoch:
-            return set(self._reducer.buckets)
-        in_place = list(map(is_, read_all(GRAD, self._reducer.params), self._installed))
-        of_proxies = compress(in_place, map(is_not, self._installed, repeat(None)))
-        by_slots = map(mul, of_proxies, repeat(torch_private.holders_added_by_a_slot()))
-        return self._buckets_held_beyond(list(map(add, self._holders, by_slots)))
-
-    def _buckets_held_beyond(self, usual: list[int]) -> set[GradBucket]:
-        counts = torch_private.holders(self._proxies)
-        if counts == usual:
-            return set()
-        held = set(map(id, compress(self._proxies, map(ne, counts, usual))))
-        return {gradient.bucket for gradient in self._reducer.gradients if id(gradient.proxy) in held}
+    def buckets_with_proxies(self) -> set[GradBucket]:
+        """Those with a proxy that is still alive, in `.grad` or in the user's hands."""
+        alive = map(is_not, proxies_of(self._reducer.gradients), repeat(None))
+        return set(map(_BUCKET, compress(self._reducer.gradients, alive)))
 
     def install_proxies(self, agreed: bool) -> None:
         """Until the ranks have `agreed`, any parameter may have a gradient on another rank, and so gets a proxy."""
@@ -146,14 +136,17 @@ class GradSlots:
                 reducer.gradients, read_all(torch_private.REQUIRES_GRAD, reducer.params), strict=True
             ):
                 shown[gradient.bucket] |= gradient.bit if wanted else 0
-        if self._installed_for != (reducer.epoch, list(shown.values())) or self._user_has_proxies():
-            self._renew_proxies(shown)
-        grads = list(self._installed)
+        if self._installed_for != (reducer.epoch, list(shown.values())):
+            self._installed_for = reducer.epoch, list(shown.values())
+            self._maker = ProxyMaker(
+                [each for each in reducer.gradients if shown[each.bucket] & each.bit], self._access
+            )
+        grads = self._maker.proxies_for(reducer.gradients)
         for bucket, mask in shown.items():
             bucket.shown = mask
             if bucket.has_graph & mask:
                 with torch.enable_grad():
-                    for gradient in bucket.but(~(bucket.has_graph & mask)):
+                    for gradient in bucket.gradients_in(bucket.has_graph & mask):
                         grads[gradient.row] = NoSecondOrder.apply(gradient.sharded.param, gradient)
         self._hooked = {gradient: own for gradient, own in self._hooked.items() if own.tensor is not None}
         for gradient, own in self._hooked.items():
@@ -168,38 +161,9 @@ class GradSlots:
                 param.grad = self._access.full(gradient, keep=False)
             elif own is not None and own.tensor is param.grad and own.tensor is not None:
                 param.grad = own.tensor / self._reducer.loss_scale.scale
-        self._access.last_list = None
 
     def forget(self) -> None:
         self._hooked, self._installed_for = {}, (-1, [])
-
-    def _user_has_proxies(self) -> bool:
-        return torch_private.holders(self._proxies) != self._holders or any(
-            map(attrgetter("requires_grad"), self._proxies)
-        )
-
-    def _renew_proxies(self, shown: dict[GradBucket, int]) -> None:
-        """Proxies are reused from step to step. One that the user has kept must go stale, not show a later gradient."""
-        usual = dict(zip(map(id, self._proxies), self._holders, strict=True))
-        now = dict(zip(usual, torch_private.holders(self._proxies), strict=True))
-        unheld = {
-            id(proxy) for proxy in self._proxies if now[id(proxy)] == usual[id(proxy)] and not proxy.requires_grad
-        }
-        self._installed, kept = [], set()
-        for gradient in self._reducer.gradients:
-            if gradient.bucket.shown & shown[gradient.bucket] & gradient.bit:
-                kept.add(id(gradient.proxy))
-            elif not shown[gradient.bucket] & gradient.bit:
-                gradient.proxy = None
-            elif id(gradient.proxy) not in unheld:
-                with torch.inference_mode(False):
-                    gradient.proxy = GradientProxy(gradient, self._access)
-            self._installed.append(gradient.proxy)
-        self._proxies = [proxy for proxy in self._installed if proxy is not None]
-        # A proxy that has not been cleared may be in the user's hands now, so its count stays as it was.
-        counts_now = zip(map(id, self._proxies), torch_private.holders(self._proxies), strict=True)
-        self._holders = [usual[key] if key in kept else count for key, count in counts_now]
-        self._installed_for, self._access.last_list = (self._reducer.epoch, list(shown.values())), None
 
     def _scaled(self, gradient: Gradient, grad: Tensor) -> Tensor:
         """An unscaled gradient as backward would have made it."""
@@ -214,7 +178,7 @@ class GradSlots:
         assert self._reducer.phase is not GradPhase.IN_BACKWARD
         self._reducer.agree(finish=True, in_step=False)
         for bucket in self._reducer.buckets:
-            for gradient in bucket.but(bucket.present | ~bucket.shown):
+            for gradient in bucket.gradients_in(bucket.shown & ~bucket.present):
                 if gradient_behind(gradient.sharded.param.grad) is gradient:
                     gradient.sharded.param.grad = None
         return self._access.compare_clamps()

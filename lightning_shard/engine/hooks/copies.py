@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.params.bucket import ShardedParam
-from lightning_shard.engine.params.guarded_ops import Guarded, given_copy
 from lightning_shard.engine.params.transient import Transient
 
 _ATTRIBUTE = "_lightning_shard_changes"
@@ -67,21 +66,19 @@ def make_copies_ordinary(sharded: ShardedParam, undo: contextlib.ExitStack) -> N
 
 
 class _DeepCopy(Transient):
-    """Copies have the dtype that the model came in: an average kept in a half dtype would stand still."""
+    """For a parameter that is no sharded tensor itself. The copy has none of our attributes, and memory of its own."""
 
     def __init__(self, sharded: ShardedParam) -> None:
         self._sharded = sharded
 
     def __call__(self, memo: dict[int, Any]) -> Tensor:
         param, cls = self._sharded.param, self._sharded.given_class
-        values = (
-            given_copy(param) if isinstance(param, Guarded) else param.detach().to(self._sharded.given_dtype, copy=True)
-        )
+        values = param.detach().clone()
         return (cls if issubclass(cls, nn.Parameter) else nn.Parameter)(values, param.requires_grad)
 
 
 class _Pickle(_DeepCopy):
-    """A pickle is that of a copy. A model built from half parameters would round the weights that it then loads."""
+    """A pickle is that of a copy."""
 
     def __call__(self, protocol: Any) -> Any:
         copy, attributes = super().__call__({}), vars(self._sharded.param)

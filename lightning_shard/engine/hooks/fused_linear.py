@@ -2,51 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from lightning_shard._compat import torch_private
-from lightning_shard.engine.hooks import shared_cast
-from lightning_shard.engine.hooks.fusing import ATTRIBUTE, Fusion, destination_of_input, origin_of
+from lightning_shard.engine.hooks.fusing import Fusion
+from lightning_shard.engine.hooks.links import destination_of_input
 from lightning_shard.engine.params.bucket import sharded_param_of
 from lightning_shard.kernels.cpu_matmul import gains_from_fp32, half_matmul
 from lightning_shard.kernels.linear_grad import add_bias_grad, add_weight_grad
 
-# The stock forwards, and whether each has its weight transposed.
-_TRANSPOSED: dict[tuple[str | None, str | None], bool] = {
-    ("torch.nn.modules.linear", "Linear.forward"): False,
-    ("transformers.pytorch_utils", "Conv1D.forward"): True,
-}
 
-
-def is_stock(module: nn.Module) -> bool:
-    return origin_of(type(module).forward) in _TRANSPOSED
-
-
-def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    # The name matters: a pickle of the layer looks the method up by it, and so gets the stock one.
-    stock: Callable[..., Tensor] = type(self).forward
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(args) != 1 or kwargs:
-        return stock(self, *args, **kwargs)
-    x, fusion, transposed = args[0], vars(self).get(ATTRIBUTE), _TRANSPOSED.get(origin_of(stock))
-    if shared_cast.ATTRIBUTE in vars(self):
-        x = shared_cast.cast_once(self, x)
-    patched = transposed is None or not isinstance(nn.functional.linear, BuiltinFunctionType)
-    if fusion is None or not fusion.applies(self, x, patched) or not x.is_floating_point():
-        return stock(self, x)
-    with torch_private.without_subclass_overrides():  # the guard would show the weights in the dtype they came in
-        output = _fused(x, fusion, self.bias, bool(transposed))
-    return stock(self, x) if output is None else output
-
-
-def _fused(x: Tensor, fusion: Fusion, bias: Tensor | None, transposed: bool) -> Tensor | None:
-    """None if the stock forward is to be used."""
-    weight, rows, device_type = fusion.weight.param, x.numel() // x.shape[-1], x.device.type
+def try_fused(fusion: Fusion, x: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """`weight` is a plain tensor. None if the stock forward is to be used."""
+    if not fusion.applies(x):
+        return None
+    rows, device_type, transposed = x.numel() // x.shape[-1], x.device.type, fusion.is_transposed
     if forward_ad.unpack_dual(x).tangent is not None:
         return None
     if torch.is_autocast_enabled(device_type) and torch.float64 not in (x.dtype, weight.dtype):
@@ -93,10 +66,9 @@ class _Linear(torch.autograd.Function):
         (x, weight), fusion = ctx.saved_tensors, ctx.fusion
         *leading, width = dout.shape
         dout, dx, dweight, dbias = dout.reshape(-1, width), None, None, None
-        with torch_private.without_subclass_overrides():
-            dtype = weight.dtype
-            if ctx.needs_input_grad[0]:
-                dx = half_matmul(dout, _as(weight.t() if ctx.transposed else weight, dout.dtype)).view(*leading, -1)
+        dtype = weight.dtype
+        if ctx.needs_input_grad[0]:
+            dx = half_matmul(dout, _as(weight.t() if ctx.transposed else weight, dout.dtype)).view(*leading, -1)
         del weight  # at stage 3 its memory may be wanted for the next unit
         if x is not None:
             x = x.reshape(dout.shape[0], -1)
@@ -109,5 +81,5 @@ class _Linear(torch.autograd.Function):
         if (place := fusion.target(ctx.bias, destination)) is not None:
             add_bias_grad(dout, place[0], overwrite=place[1])
         elif destination != "unwanted":
-            dbias = dout.sum(0).to(dtype)
+            dbias = dout.sum(0)
         return dx, dweight, dbias, None, None

@@ -9,14 +9,14 @@ from torch import nn
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.grads.backward import Backward
-from lightning_shard.engine.hooks import fused_embedding, fused_linear
 from lightning_shard.engine.hooks.casting import install_casts
 from lightning_shard.engine.hooks.copies import hidden_from_copies, make_copies_ordinary
-from lightning_shard.engine.hooks.fusing import fuse
+from lightning_shard.engine.hooks.layer_scope import give_scope
 from lightning_shard.engine.hooks.recompute import checkpoint_activations
 from lightning_shard.engine.hooks.recurrent import keep_weights_in_place
+from lightning_shard.engine.hooks.stock_layers import take_over_forward
 from lightning_shard.engine.hooks.unit_scope import UnitScope
-from lightning_shard.engine.params.saved_weights import WeightSaver
+from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
 from lightning_shard.engine.params.state_dict import load_exactly
 from lightning_shard.engine.params.weights import Weights
 from lightning_shard.engine.plan.units import UnitPlan
@@ -33,21 +33,28 @@ def hook_into_modules(
     """Returns the scopes of stage 3. Closing `undo` leaves the modules as they were."""
     settings, gatherer, scopes = weights.context.settings, weights.gatherer, []
     for sharded in weights.sharded_params:
-        make_copies_ordinary(sharded, undo)
+        if sharded.is_dtensor or not sharded.is_wrapped:
+            make_copies_ordinary(sharded, undo)
     with hidden_from_copies(root, undo):
         for module in root.modules():
             if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
                 undo.callback(module.register_load_state_dict_pre_hook(load_exactly).remove)
             keep_weights_in_place(module, undo)
-            for fused in (fused_linear, fused_embedding):
-                if settings.fuse_grad_accumulation and fused.is_stock(module):
-                    fuse(module, fused.forward, backward, settings.fuse_grad_accumulation == "auto", undo)
-        for remove in install_casts(root, settings.precision, weights.mesh.device):
+            taken = take_over_forward(module, backward, undo)
+            # A stock layer hands its bias to one of torch's operators, which needs no scope.
+            if (taken is None or taken.is_dtensor) and (wrapped := _own_wrapped(module)):
+                give_scope(module, wrapped, undo)
+        halves = {each.param for each in weights.sharded_params if each.copy_dtype == settings.precision.half}
+        for remove in install_casts(root, settings.precision, weights.mesh.device, halves):
             undo.callback(remove)
-        saver = WeightSaver(gatherer.gathered)
         for module, numbers in units.needs.items():
-            scopes.append(UnitScope(module, gatherer, saver, [gatherer.units[number] for number in numbers]))
+            scopes.append(UnitScope(module, gatherer, [gatherer.units[number] for number in numbers]))
             undo.callback(scopes[-1].remove)
         for module in recomputed:
             undo.callback(checkpoint_activations(module, units.enclosing.get(module)))
     return scopes
+
+
+def _own_wrapped(module: nn.Module) -> list[ShardedParam]:
+    found = map(sharded_param_of, module.parameters(recurse=False))
+    return [sharded for sharded in found if sharded is not None and sharded.is_wrapped]

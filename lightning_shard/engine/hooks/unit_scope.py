@@ -8,21 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_shard._compat import guard_private, torch_private
-from lightning_shard.engine.params.bucket import ParamState
+from lightning_shard._compat import subclass_private, torch_private
 from lightning_shard.engine.params.gatherer import Gatherer, Unit
-from lightning_shard.engine.params.saved_weights import WeightSaver
+from lightning_shard.engine.params.saved_weights import saving_notes
 from lightning_shard.engine.params.transient import Transient
 
 _ATTRIBUTE = "_lightning_shard_scope"
 _HOOK_KEY = -1
+_BREAKS_THE_GRAPH = (
+    "At stage 3, lightning_shard gathers a unit's weights between two graphs. For fullgraph=True compile each block, "
+    "and do so before the model is sharded: in `__init__` or `configure_model`, or before `fabric.setup`."
+)
 
 
 class UnitScope(Transient):
     """A context that may be entered many times, also from inside itself."""
 
-    def __init__(self, module: nn.Module, gatherer: Gatherer, saver: WeightSaver, units: list[Unit]) -> None:
-        self._module, self._gatherer, self._saver, self._units = module, gatherer, saver, units
+    def __init__(self, module: nn.Module, gatherer: Gatherer, units: list[Unit]) -> None:
+        self._module = module
+        self._gatherer = gatherer
+        self._units = units
         # For each entry that has not been left: the units that it has unsharded, and its saved-tensor hooks.
         self._entries: list[tuple[list[Unit], contextlib.AbstractContextManager[Any]]] = []
         vars(module)[_ATTRIBUTE] = self
@@ -31,15 +36,15 @@ class UnitScope(Transient):
 
     def __enter__(self) -> None:
         begun: list[Unit] = []
-        hooks = self._saver.hooks()
+        hooks = saving_notes()
         hooks.__enter__()
         self._entries.append((begun, hooks))
         if torch_private.in_function_transform():
             return  # it allows no saved-tensor hooks, so each use gathers by itself, and its graph keeps the memory
-        with guard_private.outside_transforms():
+        with subclass_private.outside_transforms():
             for unit in self._units:
                 for sharded in unit.sharded_params:
-                    if sharded.state is not ParamState.SUMMONED:  # inside `gathered` a rank may call the model alone
+                    if not sharded.is_summoned:  # inside `gathered` a rank may call the model alone
                         self._gatherer.begin_forward(unit, id(self))
                         begun.append(unit)
                         break
@@ -48,7 +53,7 @@ class UnitScope(Transient):
         if self._entries:
             begun, hooks = self._entries.pop()
             hooks.__exit__(None, None, None)
-            with guard_private.outside_transforms():
+            with subclass_private.outside_transforms():
                 for unit in reversed(begun):
                     self._gatherer.end_forward(unit)
 
@@ -66,14 +71,13 @@ def scope_of(module: nn.Module) -> UnitScope | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-# Compiled code breaks its graph here, at a unit's edges, and nowhere inside it.
-@torch.compiler.disable
+@torch.compiler.disable(reason=_BREAKS_THE_GRAPH)
 def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
     if (scope := vars(module).get(_ATTRIBUTE)) is not None:
         scope.__enter__()
 
 
-@torch.compiler.disable
+@torch.compiler.disable(reason=_BREAKS_THE_GRAPH)
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
     if (scope := vars(module).get(_ATTRIBUTE)) is not None:
         scope.__exit__()

@@ -13,13 +13,14 @@ from typing import Any
 from torch import nn
 
 from lightning_shard.engine.grads.release import GradRelease
-from lightning_shard.engine.params.bucket import WeightSource, sharded_param_of
+from lightning_shard.engine.params.bucket import sharded_param_of
+from lightning_shard.engine.params.weights import Weights
 
 _releases: dict[int, weakref.ref[GradRelease]] = {}  # by the id of a model's weights
 _installed: list[Any] = []  # our wrapper, and what it wraps
 
 
-def release_in_zero_grad(weights: WeightSource, release: GradRelease) -> Callable[[], None]:
+def release_in_zero_grad(weights: Weights, release: GradRelease) -> Callable[[], None]:
     """The wrapper stays until every sharded model has been deleted, or has called what this returns."""
     if not _installed:
         _installed[:] = _wrapped(nn.Module.zero_grad), nn.Module.zero_grad

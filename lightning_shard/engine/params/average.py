@@ -39,8 +39,6 @@ class Average:
         """Local."""
         for weights in self.follow_layout():
             weights.require_intact()
-            weights.settle_local_edits()
-            weights.gatherer.flush()
         for bucket, average in self._shards.items():
             current = bucket.current_shard().to(average.device)
             # The rule's rounding would otherwise move a frozen weight's average off the weight.
@@ -59,8 +57,8 @@ class Average:
         for weights in self.follow_layout():
             if weights.open_summons:
                 raise RuntimeError("An average cannot be swapped in or out inside gathered(). Swap outside it.")
-            weights.synchronize("a swap of the averaged weights")
-            with weights.updating() as publish:
+            weights.synchronize("a swap of the averaged weights", absorb=True)
+            with weights.updating(frozen_too=True) as publish:
                 for bucket in filter(self._shards.__contains__, weights.buckets):
                     kept = bucket.current_shard().clone() if swap else self._shards[bucket]
                     bucket.write_shard(self._shards[bucket])

@@ -21,9 +21,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_shard._compat import dispatch_private, guard_private, subclass_private, torch_private
+from lightning_shard._compat import dispatch_private, subclass_private, torch_private
 from lightning_shard._compat.torch_private import tree_leaves, tree_map_only
-from lightning_shard.engine.params.bucket import ParamState, ShardedParam
+from lightning_shard.engine.params.bucket import ShardedParam
+from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
+from lightning_shard.engine.tensor.values import view_in
 
 aten = torch.ops.aten
 _ATTRIBUTE = "_lightning_shard_view"
@@ -38,21 +40,24 @@ class Stored:
 
     @property
     def in_forward(self) -> bool:
-        return self.sharded.state is ParamState.UNSHARDED
+        return self.sharded.bucket.ready_on is not None
 
-    def read(self, op: str) -> Tensor:
-        sharded = self.sharded
-        if sharded.state is ParamState.RESHARDED:
-            with guard_private.outside_transforms():
-                return sharded.source.touch(sharded, op)
-        self.exported = None
-        with torch_private.without_subclass_overrides():
-            return sharded.param.data
-
-    def note_edit(self) -> None:
-        self.edits += 1
+    def read(self) -> Tensor:
         if self.in_forward:
-            self.sharded.bucket.may_be_edited = True
+            self.exported = None
+        carrier = self.sharded.param
+        with subclass_private.outside_transforms():
+            if isinstance(carrier, ShardedTensor):
+                return view_in(carrier._lightning_shard_values.read(), carrier)
+            return carrier.data  # the run has ended
+
+    def begin_write(self) -> Tensor:
+        return self.read().clone()
+
+    def end_write(self, values: Tensor) -> None:
+        self.edits += 1
+        with torch.no_grad():
+            torch_private.GET_DATA(self.sharded.param).copy_(values)
 
     def snapshot(self) -> Stored | _Computed | None:
         """What gives the present values again later, without holding them."""
@@ -70,7 +75,7 @@ class _Computed:
     def __init__(self, call: tuple[Any, Any, Any] | None, values: Tensor | None) -> None:
         self._call, self._values = call, values
 
-    def read(self, op: str) -> Tensor:
+    def read(self) -> Tensor:
         if self._values is None:
             assert self._call is not None
             func, args, kwargs = self._call
@@ -79,8 +84,12 @@ class _Computed:
                 self._values = func(*args, **kwargs)
         return self._values
 
-    def note_edit(self) -> None:
-        self._call = None
+    def begin_write(self) -> Tensor:
+        values, self._call = self.read(), None
+        return values
+
+    def end_write(self, values: Tensor) -> None:
+        """They were edited in place."""
 
     def snapshot(self) -> Stored | _Computed | None:
         return None if self._call is None else _Computed(self._call, None)
@@ -98,8 +107,11 @@ class View:
     outline: Tensor  # on the meta device. Its offset counts from the source's first element.
     given_class: type = Tensor
 
-    def read(self, op: str) -> Tensor:
-        memory, outline = self.source.read(op), self.outline
+    def read(self) -> Tensor:
+        return self.within(self.source.read())
+
+    def within(self, memory: Tensor) -> Tensor:
+        outline = self.outline
         start = int(memory.storage_offset()) * memory.itemsize // outline.itemsize + int(outline.storage_offset())
         if memory.dtype == outline.dtype:
             return memory.as_strided(outline.shape, outline.stride(), start)
@@ -129,7 +141,7 @@ class _Operand:
                 f"{source.sharded.name} has been modified by an inplace operation since a forward pass computed this "
                 "tensor from it. Edit it after backward, and keep what forward computes from it with no_grad()."
             )
-        values = self.view.read("read")
+        values = self.view.read()
         source.drop()
         return values
 
@@ -152,7 +164,7 @@ def make_ordinary(tensor: Tensor) -> None:
     """The reverse of `make_lazy`, once the model is no longer sharded."""
     view = vars(tensor).pop(_ATTRIBUTE)
     with torch.inference_mode(False):
-        subclass_private.become(tensor, view.read("data").data, view.given_class)
+        subclass_private.become(tensor, view.read().data, view.given_class)
 
 
 def _is_used_by_hand(view: View) -> bool:
@@ -164,9 +176,9 @@ def _export(name: str) -> Any:
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         view: View = vars(self)[_ATTRIBUTE]
-        memory, source = view.read("data"), view.source
+        memory, source = view.read(), view.source
         if not isinstance(source, Stored):
-            source.note_edit()
+            source.begin_write()
         elif name == "data_ptr" and _is_used_by_hand(view):
             source.exported = memory  # a kernel in forward or backward uses the address at once
         return getattr(memory, name)(*args, **kwargs)
@@ -192,9 +204,9 @@ class Lazy(Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        """Outside forward and backward it is the memory itself, as any parameter's is: see Note [Aliases]."""
+        """Outside forward and backward it is the carrier's, which keeps its values when others are assigned."""
         view: View = vars(self)[_ATTRIBUTE]
-        return view.read("data") if _is_used_by_hand(view) else self.detach()
+        return view.source.sharded.param.data if view.is_whole and _is_used_by_hand(view) else self.detach()  # type: ignore[union-attr]
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -206,8 +218,8 @@ class Lazy(Tensor):
                 f"{_name(own)} is quantised and sharded, so its shape, dtype and device cannot change. Convert the "
                 "model before it is sharded, or after the run."
             )
-        own.source.note_edit()
-        own.source.sharded.param.data = values.data if other is None else other.read("data")
+        own.source.edits += 1
+        own.source.sharded.param.data = values.data if other is None else other.read().clone()
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """A library's own `to` builds a new weight around its data, which must then be real."""
@@ -217,7 +229,7 @@ class Lazy(Tensor):
         return self if probe.to(*args, **kwargs) is probe else copy.deepcopy(self).to(*args, **kwargs)
 
     def tolist(self) -> Any:
-        return vars(self)[_ATTRIBUTE].read("tolist").tolist()
+        return vars(self)[_ATTRIBUTE].read().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{_name(vars(self)[_ATTRIBUTE])}(shape={tuple(self.shape)}, dtype={self.dtype}), sharded"
@@ -241,7 +253,10 @@ def _lazy_class(given: type) -> type:
 
 
 def _lazy(view: View, device: torch.device) -> Tensor:
-    tensor = subclass_private.without_memory(Lazy, view.outline, device)
+    outline = view.outline
+    tensor = subclass_private.without_memory(
+        Lazy, outline.shape, outline.stride(), outline.dtype, device, outline.storage_offset()
+    )
     vars(tensor)[_ATTRIBUTE] = view
     return tensor
 
@@ -262,17 +277,19 @@ def _compute(func: Any, args: Any, kwargs: Any) -> Any:
     views = {id(tensor): view for tensor in tensors if (view := view_of(tensor)) is not None}
     if torch.Tag.inplace_view in func.tags and id(args[0]) in views:
         raise RuntimeError(f"{_name(views[id(args[0])])} is quantised and sharded, so {func} cannot reshape it.")
-    memory = {key: view.read(func.__name__) for key, view in views.items()}
     written = tree_leaves(dispatch_private.written_arguments(func, args, kwargs))
-    for tensor in written:
-        if id(tensor) in views:
-            views[id(tensor)].source.note_edit()
+    edited = {views[id(each)].source: views[id(each)].source.begin_write() for each in written if id(each) in views}
+    memory = {
+        key: view.within(edited[view.source]) if view.source in edited else view.read() for key, view in views.items()
+    }
     real_args, real_kwargs = tree_map_only(Lazy, lambda tensor: memory[id(tensor)], (args, kwargs))
     if func.namespace == "aten":
         result = func(*real_args, **real_kwargs)
     else:
         with subclass_private.with_callers_autocast():
             result = func(*real_args, **real_kwargs)
+    for source, values in edited.items():
+        source.end_write(values)
     if written:
         given = {id(memory[id(tensor)]): tensor for tensor in written if id(tensor) in views}
         result = tree_map_only(Tensor, lambda tensor: given.get(id(tensor), tensor), result)
@@ -301,7 +318,7 @@ def _repeatable(func: Any, args: Any, kwargs: Any, views: dict[int, View], resul
 
 def _ordinary_copy(tensor: Tensor) -> Tensor:
     view: View = vars(tensor)[_ATTRIBUTE]
-    values = view.read("clone").clone()
+    values = view.read().clone()
     values.__class__ = view.given_class
     vars(values).update({name: each for name, each in vars(tensor).items() if not name.startswith("_lightning_shard")})
     return values

@@ -1,13 +1,11 @@
-"""Stage 3: in place of a weight, autograd saves a note of where it lies, and backward gathers it again.
+"""In place of a weight that was gathered or cast, autograd saves a note of where it lies, and backward gets it again.
 
-Backward thus needs no hook on a unit's outputs, whatever they are, and gathers only the units that it really reads.
+At stage 3, backward thus needs no hook on a unit's outputs, whatever they are, and gathers only what it really reads.
 """
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,85 +13,108 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor
 
-from lightning_shard._compat import guard_private, torch_private
-from lightning_shard._compat.torch_private import VERSION, has_storage, hidden_from_selective_checkpointing, storage_id
-from lightning_shard.engine.params.bucket import Bucket, ParamState, ShardedParam, sharded_param_of
+from lightning_shard._compat import subclass_private, torch_private
+from lightning_shard._compat.subclass_private import outside_transforms
+from lightning_shard._compat.torch_private import VERSION, has_storage, hidden_from_selective_checkpointing
+from lightning_shard.engine.params.bucket import Bucket, ShardedParam, sharded_param_of
+from lightning_shard.engine.params.parameter import Cast
+from lightning_shard.engine.tensor.compiling import ORIGIN, ShardedWeight, origin_of
+from lightning_shard.engine.tensor.sharded_tensor import elements_of
 
-_OFFSET = attrgetter("offset")
 _NO_HOOKS = contextlib.nullcontext()
 
 
-class _SavedWeight:
-    """A view of a bucket's gathered weights, without the memory."""
+class _SavedCopy:
+    """A view of a parameter's copy, without the memory."""
 
-    def __init__(self, bucket: Bucket, local: Tensor, placement: Any) -> None:
-        start = int(local.storage_offset())
-        self.sharded = bucket.sharded_params[bisect.bisect_right(bucket.layout.slots, start, key=_OFFSET) - 1]
-        self._view = local.shape, local.stride(), start - self.sharded.slot.offset
+    def __init__(self, bucket: Bucket, start: int, local: Tensor, placement: Any) -> None:
+        self._sharded: ShardedParam = bucket.param_at(start)
+        self._view = local.shape, local.stride(), start - self._sharded.slot.offset
+        self._has_own_storage = local.storage_offset() != start  # compiled code relies on that
         self._placement = placement  # of a tensor-parallel weight
         with torch_private.without_subclass_overrides():
-            self._version = VERSION(self.sharded.param)
+            self._version = VERSION(self._sharded.param)
 
     def restore(self) -> Tensor:
-        sharded: ShardedParam = self.sharded
+        sharded = self._sharded
         with torch_private.without_subclass_overrides():
             if VERSION(sharded.param) != self._version:
                 raise _modified(sharded.name, sharded.param, self._version)
-        if sharded.state is ParamState.UNMANAGED:
+        if sharded_param_of(sharded.param) is not sharded:
             raise RuntimeError(f"This graph was built while {sharded.name} was sharded. Run the forward pass again.")
         shape, strides, offset = self._view
-        # With `.data` it has a version of its own, which the next all-gather into this memory does not raise.
-        local = sharded.source.for_backward(sharded).as_strided(shape, strides, sharded.slot.offset + offset).data
+        with outside_transforms():
+            flat = sharded.source.await_copy(sharded)
+            if self._has_own_storage:
+                local = sharded.bucket.copy_of(sharded).as_strided(shape, strides, offset)
+            else:
+                local = flat.as_strided(shape, strides, sharded.slot.offset + offset)
         return local if self._placement is None else torch_private.placed(local, self._placement)
 
 
-class WeightSaver:
-    def __init__(self, gathered: dict[int, Bucket]) -> None:
-        """`gathered` holds the buckets that are gathered at any moment, by the storage of their weights."""
-        self._gathered = gathered
+class _SavedExactly:
+    """A sharded tensor, without any memory that it was lent. Backward gets a plain one, as a custom kernel needs."""
 
-    def hooks(self) -> contextlib.AbstractContextManager[Any]:
-        """The context for a unit's forward."""
-        outer = torch_private.saved_tensor_hooks()
-        if not torch.is_grad_enabled() or torch_private.in_function_transform() or (outer and outer[0] == self._pack):
-            return _NO_HOOKS
-        if outer is None or outer[1] is _unpack:
-            return saved_tensors_hooks(self._pack, _unpack)
-        # Activation checkpointing, for one, must see every tensor. An alias keeps the memory that a parameter gives up.
-        pack, unpack = outer
-        ours = hidden_from_selective_checkpointing(lambda tensor: pack(_alias_if_parameter(tensor)), outer)
-        return saved_tensors_hooks(ours, unpack)
+    def __init__(self, tensor: ShardedWeight) -> None:
+        self._values = tensor._lightning_shard_values
+        layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset()
+        self._like = subclass_private.with_version_of(tensor, subclass_private.without_memory(ShardedWeight, *layout))
+        self._version = VERSION(self._like)
 
-    @hidden_from_selective_checkpointing
-    @torch_private.never_compiled
-    def _pack(self, tensor: Tensor) -> _SavedWeight | tuple[Tensor, int]:
-        local, placement = tensor, None
-        if type(tensor) is nn.Parameter:
+    def restore(self) -> Tensor:
+        if VERSION(self._like) != self._version:
+            raise _modified(self._values.name, self._like, self._version)
+        with outside_transforms():
+            return elements_of(self._values, self._values.read(), self._like)
+
+
+def saving_notes() -> contextlib.AbstractContextManager[Any]:
+    """The context for a forward pass."""
+    outer = torch_private.saved_tensor_hooks()
+    if not torch.is_grad_enabled() or torch_private.in_function_transform() or (outer and outer[0] is _pack):
+        return _NO_HOOKS
+    if outer is None:
+        return saved_tensors_hooks(_pack, _unpack)
+    # Activation checkpointing, for one, must see every tensor. A view keeps the memory that a parameter was lent.
+    pack, unpack = outer
+    ours = hidden_from_selective_checkpointing(lambda tensor: pack(_view_if_sharded(tensor)), outer)
+    return saved_tensors_hooks(ours, unpack)
+
+
+@hidden_from_selective_checkpointing
+@torch_private.never_compiled
+def _pack(tensor: Tensor) -> _SavedCopy | _SavedExactly | tuple[Tensor, int]:
+    local, placement = tensor, None
+    if type(tensor) is nn.Parameter:
+        local = tensor = tensor.detach()
+    elif type(tensor) is not Tensor:
+        with outside_transforms(), torch_private.without_subclass_overrides():
+            if isinstance(tensor, ShardedWeight):
+                return _SavedExactly(tensor)
             local = tensor = tensor.detach()
-        elif type(tensor) is not Tensor:
-            with guard_private.outside_transforms(), torch_private.without_subclass_overrides():
-                local = tensor = tensor.detach()
-            if type(tensor) is DTensor:
-                local, placement = torch_private.local_tensor(tensor), torch_private.placement_of(tensor)
-        bucket = self._gathered.get(storage_id(local)) if has_storage(local) else None
-        if bucket is not None and type(local) is Tensor and local.dtype == bucket.key.dtype and not local.is_nested:
-            return _SavedWeight(bucket, local, placement)
-        # An output that held its own node would never be freed.
-        return tensor.detach() if tensor.requires_grad else tensor, VERSION(tensor)
+        if type(tensor) is DTensor:
+            local, placement = torch_private.local_tensor(tensor), torch_private.placement_of(tensor)
+    if type(local) in (Tensor, Cast) and has_storage(local) and hasattr(local.untyped_storage(), ORIGIN):
+        origin = None if local.is_nested else origin_of(local)
+        # The engine's own writes raise no version here, so one above 0 is the model's edit of a cast.
+        if origin is not None and local.dtype == origin[0].key.dtype and not VERSION(local):
+            return _SavedCopy(*origin, local, placement)
+    # An output that held its own node would never be freed.
+    return tensor.detach() if tensor.requires_grad else tensor, VERSION(tensor)
 
 
-def _alias_if_parameter(tensor: Tensor) -> Tensor:
-    if sharded_param_of(tensor) is None:
+def _view_if_sharded(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, ShardedWeight):
         return tensor
-    with torch_private.without_subclass_overrides():
+    with outside_transforms(), torch_private.without_subclass_overrides():
         return tensor.detach()
 
 
 @torch_private.never_compiled
-def _unpack(saved: _SavedWeight | tuple[Tensor, int]) -> Tensor:
-    if type(saved) is _SavedWeight:
+def _unpack(saved: _SavedCopy | _SavedExactly | tuple[Tensor, int]) -> Tensor:
+    if not isinstance(saved, tuple):
         return saved.restore()
-    tensor, version = saved  # type: ignore[misc]
+    tensor, version = saved
     if VERSION(tensor) != version:
         raise _modified(f"a tensor of shape {tuple(tensor.shape)}", tensor, version)
     return tensor

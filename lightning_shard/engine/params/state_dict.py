@@ -13,9 +13,11 @@ from torch.distributed.tensor import DTensor
 from lightning_shard._compat import torch_private
 from lightning_shard._compat.module_private import own_buffers
 from lightning_shard.engine.comm import collectives
-from lightning_shard.engine.params import exact, guarded_ops, quantised, widened
-from lightning_shard.engine.params.bucket import Bucket, ParamState, ShardedParam, sharded_param_of
+from lightning_shard.engine.params import parameter, quantised
+from lightning_shard.engine.params.bucket import Bucket, ShardedParam, sharded_param_of
 from lightning_shard.engine.params.delivery import Form, deliver
+from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
+from lightning_shard.values import StoredValue
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -24,7 +26,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     live = {
         tensor.data_ptr()
         for tensor in (*model.buffers(), *model.parameters())
-        if type(tensor) in (Tensor, nn.Parameter, widened.Widened)
+        if type(tensor) in (Tensor, nn.Parameter)
         and sharded_param_of(tensor) is None
         and tensor.layout == torch.strided
     }
@@ -62,8 +64,8 @@ def collect(
                         table[name] = values[id(tensor)]
         state = model.state_dict()
     for key, value in state.items():
-        if type(value) is widened.Widened:
-            state[key] = widened.plain(value)
+        if isinstance(value, ShardedTensor):  # a buffer that is a view of a weight
+            state[key] = value.to("cpu", copy=True)
         elif isinstance(value, DTensor):  # a buffer, or a parameter of a model that is no longer sharded
             state[key] = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor().cpu()
         else:
@@ -78,25 +80,31 @@ def gathered(model: nn.Module | Tensor | Iterable[Tensor]) -> Iterator[None]:
     Enter it on all ranks. Inside it, any rank may use the parameters alone. On leaving, rank 0's values are kept.
     """
     given = dict.fromkeys(quantised.with_carriers([model] if isinstance(model, Tensor) else model))
-    params = [p for p in given if (sharded := sharded_param_of(p)) and sharded.state is not ParamState.SUMMONED]
+    params = [p for p in given if (sharded := sharded_param_of(p)) and not sharded.is_summoned]
     by_bucket = _by_bucket(params, "gathered()")
     with contextlib.ExitStack() as stack:
         with torch.inference_mode(False), torch.no_grad():
             for bucket, chosen in by_bucket.items():
                 with bucket.all_gathered(bucket.current_shard()) as flat:
                     for sharded in chosen:
-                        stack.enter_context(sharded.summoned(sharded.view(flat).to(bucket.key.saved_dtype, copy=True)))
+                        whole = sharded.view(flat).to(bucket.key.saved_dtype, copy=True)
+                        stack.enter_context(parameter.summoned(sharded, whole))
         yield
         values = {param: torch_private.local_tensor(param).detach() for param in params}
-    _by_bucket(params, "the end of gathered()")
+        _by_bucket(params, "the end of gathered()")
     with torch.no_grad():
         for bucket, chosen in by_bucket.items():
             flat = bucket.context.device_pool.take(bucket.size, bucket.key.saved_dtype)
             for sharded in chosen:
                 sharded.view(flat).copy_(values.pop(sharded.param))
             collectives.broadcast(bucket.mesh, flat, bucket.holder_axes)
-            for sharded in chosen:
-                bucket.write_local(sharded, sharded.view(flat), exact=True)
+            weights = chosen[0].source
+            with weights.changing([bucket]):
+                for sharded in chosen:
+                    if (memory := sharded.memory_elsewhere()) is None:
+                        weights.store(sharded, sharded.view(flat))
+                    else:
+                        memory.copy_(sharded.view(flat))
 
 
 def _by_bucket(params: Iterable[Tensor], label: str) -> dict[Bucket, list[ShardedParam]]:
@@ -110,34 +118,27 @@ def _by_bucket(params: Iterable[Tensor], label: str) -> dict[Bucket, list[Sharde
     return by_bucket
 
 
+@torch.no_grad()
 def load_exactly(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` pre-hook. Left to itself, torch would round the values to the model's copy."""
+    """A `load_state_dict` pre-hook. Unlike torch's own copy, it reads no more of a stored value than this rank needs,
+    takes a whole value for a tensor-parallel weight, and gives a parameter that came in a half dtype its fp32 masters.
+    """
     quantised.load_components(module, state_dict, prefix)
+    together = []
     for name, param in torch_private.own_parameters(module).items():
         sharded, value = sharded_param_of(param), state_dict.get(prefix + name)
-        if sharded is None or sharded.state is ParamState.SUMMONED:
+        if sharded is None or sharded.is_summoned or not isinstance(value, Tensor) or value.shape != param.shape:
             continue
-        if not isinstance(value, Tensor) or value.shape != param.shape:
-            continue
-        sharded.source.await_transfers(sharded)
-        exact.absorb_export(sharded, drop=True)
-        if value is not param and not _is_view_of_itself(sharded, value):
-            if guarded_ops.is_exact_copy(value):
-                sharded.bucket.note_exact_edit()
-            elif type(value) is Tensor and not value.is_meta:
-                exact.warn_if_rounded(sharded, value)
-            sharded.bucket.write(sharded, guarded_ops.most_exact(value))
         state_dict[prefix + name] = param  # torch then copies the parameter onto itself
-
-
-def _is_view_of_itself(sharded: ShardedParam, value: Tensor) -> bool:
-    """As in `load_state_dict({**state_dict(), name: new})`, which must not round the other masters."""
-    weights = sharded.bucket.weights
-    if (
-        weights is None
-        or type(value) is not Tensor
-        or sharded.assigned_memory() is not None
-        or value.layout != torch.strided
-    ):
-        return False
-    return value.data_ptr() == sharded.view(weights).data_ptr() and value.stride() == sharded.strides
+        if isinstance(value, ShardedTensor):
+            value = value.clone()
+        if sharded.is_wrapped and sharded.memory_elsewhere() is None:
+            together.append((sharded, value if isinstance(value, StoredValue) else sharded.local_part(value)))
+        elif sharded.memory_elsewhere() is None:
+            sharded.source.store(sharded, sharded.local_part(value).clone())
+        else:
+            torch_private.local_tensor(param).copy_(sharded.local_part(value))
+    if together and not together[0][0].source.write(together):
+        for sharded, value in together:
+            local = sharded.local_part(value) if isinstance(value, StoredValue) else value
+            sharded.stored.keep(sharded.flatten(local).to(sharded.bucket.mesh.device, sharded.given_dtype, copy=True))  # type: ignore[attr-defined]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from operator import attrgetter
 from typing import Protocol
@@ -15,19 +14,20 @@ from torch import Tensor
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.collectives import Transfer
-from lightning_shard.engine.comm.control import Channel
+from lightning_shard.engine.comm.control import Channel, Masks, Request
 from lightning_shard.engine.comm.profiling import named_range
-from lightning_shard.engine.params import exact
-from lightning_shard.engine.params.arrivals import Arrivals
-from lightning_shard.engine.params.bucket import Bucket, BucketContext, ParamState, ShardedParam
+from lightning_shard.engine.params import parameter
+from lightning_shard.engine.params.bucket import Bucket, BucketContext, ShardedParam
+from lightning_shard.engine.params.early_views import EarlyViews
 from lightning_shard.engine.params.gatherer import Gatherer
-from lightning_shard.engine.params.guard import choose_classes
-from lightning_shard.engine.params.resharded import reshard
+from lightning_shard.engine.params.local_writes import LocalWrites, checksum, return_to_shards
+from lightning_shard.engine.params.pending import PendingGathers
+from lightning_shard.engine.params.reading import Reader
 from lightning_shard.engine.plan.inspection import Inspection
 from lightning_shard.engine.plan.layout import ParameterSpec, lay_out
+from lightning_shard.values import StoredValue
 
 Publish = Callable[[Bucket], None]
-_EDITS_IN_A_ROW = 3  # steps with an edit: a load or a fresh initialisation is no average
 
 
 class WeightsState(Enum):
@@ -44,29 +44,25 @@ class Follower(Protocol):
 
 
 class Weights:
-    """It is the `WeightSource` of its parameters. Its methods are collective unless they say otherwise."""
+    """Its methods are collective unless they say otherwise."""
 
     def __init__(self, found: Inspection, context: BucketContext, channel: Channel) -> None:
-        self.context, self.mesh = context, context.mesh
-        self.sharded_params = [ShardedParam(info, self) for info in found.params]
+        self.context = context
+        self.mesh = context.mesh
+        self.channel = channel
+        self.sharded_params = [ShardedParam(info, index, self) for index, info in enumerate(found.params)]
         self.params = [info.param for info in found.params]
         self.buckets: list[Bucket] = []
-        self._replicated: list[Bucket] = []  # those that are whole on every rank at all times
         self.state = WeightsState.INTACT
-        self.gatherer = Gatherer(found.units.count, context, channel)
-        self.arrivals = Arrivals(self.mesh, channel)
-        self.touch, self.for_backward = self.gatherer.touch, self.gatherer.for_backward
+        self.reader = Reader(self.mesh, channel)
+        self.gatherer = Gatherer(found.units.count, context, channel, self.reader.fetch_copy)
+        self.pending = PendingGathers(self.mesh, channel)
+        self.local_writes = LocalWrites(self.mesh, self.sharded_params)
+        self.early_views = EarlyViews(self.sharded_params, self.mesh.device)
         self.open_summons = 0  # `gathered` contexts
+        self.open_scopes = 0  # forward passes in which autograd saves notes: see saved_weights.py
         self.updates = 0
         self.followers: list[weakref.ref[Follower]] = []
-        self.displaced: dict[ShardedParam, tuple[Tensor, Tensor]] = {}  # see `exact.overwrite`
-        self.exported: dict[ShardedParam, None] = {}  # see `exact.export`
-        self._frozen_dtensors: dict[ShardedParam, tuple[int, int]] = {}  # each one's version, and edits in a row
-        self._given_storages = [
-            (info.name, weakref.ref(info.param.untyped_storage()))
-            for info in found.params
-            if not (info.is_dtensor or info.param.is_meta) and info.param.requires_grad and info.numel
-        ]
         self._shapes = [info.global_shape for info in found.params]
 
     def lay_out(
@@ -80,34 +76,23 @@ class Weights:
             self.buckets.append(bucket)
             # The parameters let go of their old memory now, so that a rank never holds the model twice.
             for sharded in bucket.sharded_params:
-                sharded.state, sharded.assigned, sharded.placeholder = ParamState.UNMANAGED, None, None
-                sharded.attach()
-                choose_classes(sharded)
-                self._frozen_dtensors.pop(sharded, None)
-                if sharded.is_dtensor and not layout.key.trainable and layout.key.dtype != sharded.given_dtype:
-                    self._frozen_dtensors[sharded] = 0, 0
-                if layout.key.unit is None:
-                    sharded.unshard()
-                else:
-                    reshard(sharded)
-                if layout.key.dtype != sharded.given_dtype or (
-                    layout.key.trainable
-                    and (layout.key.dtype.itemsize < 4 or layout.key.grad_dtype != layout.key.dtype)
-                ):
-                    sharded.param.grad_dtype = None  # type: ignore[attr-defined]
+                parameter.manage(sharded)
         for index, bucket in enumerate(self.buckets):
             unit = "" if bucket.key.unit is None else f" of unit {bucket.key.unit}"
+            bucket.index = index
             bucket.name = f"bucket {index}{unit} ({bucket.sharded_params[0].name})"
         self.gatherer.track(self.buckets)
+        self.reader.buckets = self.buckets
+        self.pending.buckets = [bucket for bucket in self.buckets if bucket.key.unit is None]
+        self.pending.take_over({})
+        self.reader.note_change()
+        self.local_writes.reset()
         self.mesh.control.schedule.forget("parameters have been laid out anew")
-        self._replicated = [bucket for bucket in self.buckets if bucket.key.unit is None]
-        self.arrivals.track(self._replicated)
+        self.mesh.control.rendezvous("the end of the layout")  # so that no rank fetches from one that is still at it
 
     def dissolve(self, buckets: Collection[Bucket]) -> dict[ShardedParam, Tensor]:
         """Frees these buckets. Returns their parameters' exact values on the host of the first rank."""
-        self.arrivals.wait_for_all()
-        self.gatherer.flush()
-        self.displaced.clear()
+        self.synchronize("a change of the layout", absorb=True)
         self._tell_followers(buckets)
         values = {}
         for bucket in buckets:
@@ -122,27 +107,96 @@ class Weights:
 
     def unwrap(self, device: torch.device) -> None:
         """Makes the parameters ordinary ones again, in the dtypes that they came in, with the exact values."""
-        self.gatherer.flush()
         self.drop_units()
-        self.arrivals.disable()
-        self.arrivals.track([])
+        self.channel.offers.clear()
         self.mesh.control.schedule.forget("a model is no longer sharded")
         self._tell_followers(self.buckets)
         for bucket in self.buckets:
             with bucket.all_gathered(bucket.current_shard()) as flat, torch.inference_mode(False):
                 for sharded in bucket.sharded_params:
                     target = self.mesh.device if sharded.is_dtensor else device
-                    sharded.detach(sharded.view(flat).to(target, sharded.given_dtype, copy=True))
+                    parameter.release(sharded, sharded.view(flat).to(target, sharded.given_dtype, copy=True))
             bucket.free()
+        self.pending.buckets = []
 
     def drop_units(self) -> None:
         """Local."""
-        for unit in self.gatherer.units:
+        self.forget_reads()
+        for unit in filter(attrgetter("is_gathered"), self.gatherer.units):
             self.gatherer.drop(unit)
 
+    def end_pass(self) -> None:
+        """Frees what was gathered for a forward and backward pass. Local."""
+        self.forget_reads()
+        self.gatherer.end_pass()
+
+    def forget_reads(self) -> None:
+        """Local."""
+        self.reader.kept.clear()
+        for bucket in self.buckets:
+            bucket.links.clear()
+
+    def await_copy(self, sharded: ShardedParam) -> Tensor:
+        """The copy of the parameter's whole bucket, once the current stream may read it. Local."""
+        bucket = sharded.bucket
+        if bucket.ready_on != self.mesh.streams.current_id():
+            if sharded.unit is None:
+                self.pending.wait_for(bucket)
+            else:
+                self.gatherer.await_unit(sharded)
+        assert bucket.weights is not None
+        return bucket.weights
+
+    def read(self, sharded: ShardedParam) -> Tensor:
+        """A wrapped parameter's exact, flat values in the shards. Local."""
+        return self.reader.masters(sharded) if sharded.bucket.key.is_rounded else sharded.run(self.await_copy(sharded))
+
+    @torch.no_grad()
+    def write(self, new_values: Sequence[tuple[ShardedParam, Tensor]]) -> bool:
+        """Stores them if all ranks are writing these very values, and says whether they are. See Note [Local writes].
+
+        Of a `StoredValue`, which has the global shape, no more is read than this rank holds.
+        """
+        first = new_values[0][0]
+        write = repr([(sharded.name, checksum(sharded, values)) for sharded, values in new_values])
+        answer = self.channel.try_request(Request.WRITE, first.index, f"its edit of {first.name}", write)
+        if answer is None or not answer.unanimous:
+            return False
+        with self.changing(sharded.bucket for sharded, _ in new_values):
+            for sharded, values in new_values:
+                self.store(sharded, values)
+        return True
+
+    def store(self, sharded: ShardedParam, values: Tensor) -> None:
+        """Local."""
+        bucket = sharded.bucket
+        if bucket.weights is not None:
+            self.await_copy(sharded) if sharded.unit is None else self.gatherer.units[sharded.unit].wait()
+        if isinstance(values, StoredValue):
+            if bucket.weights is None:
+                self.reader.kept.pop(bucket, None)
+                return bucket.load_piece(sharded, values)
+            values = sharded.local_part(values)
+        bucket.write_local(sharded, values)
+        if bucket in self.reader.kept:
+            sharded.view(self.reader.kept[bucket]).copy_(values)
+
     @contextlib.contextmanager
-    def updating(self) -> Iterator[Publish]:
-        """Yields what to call for each updated bucket. Its weights are then all-gathered: see Note [Arrivals]."""
+    def changing(self, buckets: Iterable[Bucket]) -> Iterator[None]:
+        """Around a change of these shards, which all ranks are making. See Note [Fetching]."""
+        changed = set(buckets)
+        for bucket in changed:
+            bucket.version += 1
+        try:
+            yield
+        finally:
+            self.reader.note_change()
+            for bucket in changed:
+                bucket.version += 1
+
+    @contextlib.contextmanager
+    def updating(self, frozen_too: bool = False) -> Iterator[Publish]:
+        """Yields what to call for each updated bucket. Its weights are then all-gathered: see pending.py."""
         transfers: dict[Bucket, Transfer] = {}
 
         def publish(bucket: Bucket) -> None:
@@ -154,24 +208,29 @@ class Weights:
                     transfers[bucket].wait()
 
         assert self.state is WeightsState.INTACT
-        self.arrivals.wait_for_all()
-        self.gatherer.flush()
-        self._absorb_assigned_memory()
-        self._refuse_averages_in_half_dtensors()
+        self.pending.wait_for_all()
+        self.gatherer.end_pass()
+        self.drop_units()
         if not self.updates:
-            self._warn_of_earlier_aliases()
-        self.displaced.clear()
+            self.early_views.warn_of_the_rest()
         self.updates += 1
         self.state = WeightsState.UPDATING
         try:
-            with named_range("update"):
+            changed = [bucket for bucket in self.buckets if frozen_too or bucket.key.grad_dtype is not None]
+            with named_range("update"), self.changing(changed):
                 yield publish
-            self.arrivals.take_over(transfers)
+            self.pending.take_over(transfers)
         except BaseException as error:
             self.mesh.network.fail_with(error)
             raise
-        self.gatherer.refresh()
+        self.drop_units()  # an optimizer may have read another rank's tensor
+        self.local_writes.reset()
         self.state = WeightsState.INTACT
+
+    def note_step(self, params: list[Tensor]) -> None:
+        """So that autograd refuses a graph from before the step. Local."""
+        torch.autograd.graph.increment_version(params)
+        self.local_writes.reset()
 
     def require_intact(self) -> None:
         """Local."""
@@ -187,39 +246,24 @@ class Weights:
             for sharded in self.sharded_params:
                 sharded.checked(torch_private.local_tensor(sharded.param))
 
-    def synchronize(self, label: str) -> None:
-        """Afterwards all ranks are here, and the shards hold every edit."""
+    def synchronize(self, label: str, absorb: bool = False) -> None:
+        """Afterwards all ranks are here, and agree on every write. With `absorb`, the shards hold them all."""
         self.require_intact()
-        self.settle_local_edits()
-        self.arrivals.wait_for_all()
-        self.mesh.control.rendezvous(label)
-        self.gatherer.flush()
+        self.pending.wait_for_all()
+        (any_writes,) = self.mesh.control.meet(label, masks=Masks(lambda: [self.local_writes.exist], [1]))[1]
+        self.end_pass()
+        if any_writes:
+            self.settle_writes(absorb)
 
-    def await_transfers(self, sharded: ShardedParam) -> None:
-        """Local."""
-        if sharded.unit is not None:
-            self.gatherer.units[sharded.unit].wait()
-        else:
-            self.arrivals.wait_for([sharded.bucket])
-
-    @property
-    def has_unshared_edits(self) -> bool:
-        """Local."""
-        return any(map(attrgetter("has_unshared_edits"), self._replicated))
-
-    def share_edits(self) -> None:
-        """Gives all ranks the rounded masters of each bucket that any of them has edited. See exact.py."""
-        self.arrivals.wait_for_all()
-        own = sum(bucket.has_unshared_edits << index for index, bucket in enumerate(self._replicated))
-        (edited,) = self.mesh.control.union([own], [len(self._replicated)])
-        for transfer in [bucket.all_gather() for index, bucket in enumerate(self._replicated) if edited >> index & 1]:
-            transfer.wait()
-
-    def settle_local_edits(self) -> None:
-        """Comes before a rendezvous at which edits must be in the shards. Not collective."""
-        for sharded in list(self.exported):
-            exact.absorb_export(sharded, drop=True)
-        self.gatherer.check_lone_edits()
+    def settle_writes(self, absorb: bool) -> None:
+        """See Note [Local writes]."""
+        absorbed = self.local_writes.settle(absorb)
+        if absorb:
+            with self.changing(self.buckets):
+                for sharded, memory in absorbed:
+                    self.store(sharded, memory)
+                    return_to_shards(sharded)
+            self.local_writes.reset()
 
     def _tell_followers(self, leaving: Collection[Bucket]) -> None:
         # One that the user has dropped may have been collected on some ranks only.
@@ -229,31 +273,3 @@ class Weights:
         for index, follower in enumerate(followers):
             if follower is not None and not dropped >> index & 1:
                 follower.leave(leaving)
-
-    def _warn_of_earlier_aliases(self) -> None:
-        names = [name for name, storage in self._given_storages if storage() is not None]
-        self._given_storages = []
-        if names:
-            warnings.warn(
-                f"A tensor that shared the memory of {names[0]} before the model was sharded, as `.data` or a value of "
-                "`state_dict()` does, is still held. It no longer follows the weight, and editing it changes nothing. "
-                "Take it again after sharding, or keep a `.clone()` if it is meant as a copy.",
-                stacklevel=1,
-            )
-
-    def _refuse_averages_in_half_dtensors(self) -> None:
-        """They have no guard, so a moving average would stand still in them."""
-        for sharded, (version, edits) in self._frozen_dtensors.items():
-            now = torch_private.version_of(sharded.param)
-            self._frozen_dtensors[sharded] = now, edits + 1 if now != version else 0
-            if now != version and edits >= _EDITS_IN_A_ROW:
-                raise RuntimeError(
-                    f"{sharded.name} is frozen and tensor-parallel, but it is edited step after step. In a half dtype "
-                    "small changes, such as a moving average's, are lost. Name its module in keep_fp32."
-                )
-
-    def _absorb_assigned_memory(self) -> None:
-        addresses = torch_private.read_all(torch_private.DATA_PTR, self.params)
-        for sharded, address in zip(self.sharded_params, addresses, strict=True):
-            if sharded.assigned is not None or (sharded.state is ParamState.UNSHARDED and address != sharded.address):
-                sharded.absorb_assigned_memory()

@@ -96,7 +96,8 @@ def is_8bit(weight: Any) -> bool:
 
 def is_flattenable(weight: Any) -> bool:
     """Whether it names its inner tensors by torch's protocol for subclasses, as torchao's weights do."""
-    return isinstance(weight, Tensor) and hasattr(weight, "__tensor_flatten__") and not isinstance(weight, DTensor)
+    is_ours_or_torchs = isinstance(weight, DTensor) or hasattr(weight, "_lightning_shard_values")
+    return isinstance(weight, Tensor) and hasattr(weight, "__tensor_flatten__") and not is_ours_or_torchs
 
 
 def is_quantised(weight: Tensor) -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,20 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import ParametrizationList
 
-from lightning_shard._compat import subclass_private, torch_private, transformers_private
+from lightning_shard._compat import subclass_private, torch_private
 from lightning_shard.engine.plan.components import Component, components_of, layers_of
+from lightning_shard.engine.plan.half_copies import choose_copies
 from lightning_shard.engine.plan.layout import BucketKey, ParameterSpec
 from lightning_shard.engine.plan.param_info import ParamInfo
-from lightning_shard.engine.plan.selection import select_modules
-from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
+from lightning_shard.engine.plan.settings import Settings
 from lightning_shard.engine.plan.units import UnitPlan, plan_units
-from lightning_shard.kernels.language import HALVES
 
-_CASTABLE = (torch.float32, *HALVES)
 _LARGEST_TABLE = 256  # elements. Many quantised weights may share one lookup table, so such components stay whole.
-_NORMALISATION = re.compile(r"Norm(\dd)?$|BatchNorm|RMSNorm|LayerNorm")
 
 
 @dataclass(frozen=True)
@@ -64,10 +58,10 @@ def inspect_model(root: nn.Module, settings: Settings) -> Inspection:
             names[param] = name
         else:
             subclasses[param] = name
-    fixed = _fixed_dtypes(root, settings.precision)
     large = _large_components(root, list(subclasses)) if subclasses and settings.shards_parameters else {}
     units = plan_units(root, {*names, *large}, settings) if settings.shards_parameters else UnitPlan({}, {}, {})
-    params = [ParamInfo(name, param, fixed.get(param), units.unit_of.get(param)) for param, name in names.items()]
+    params = [ParamInfo(name, param, units.unit_of.get(param)) for param, name in names.items()]
+    choose_copies(root, params, settings)
     _refuse_shared_memory(params)
     carriers: dict[Tensor, dict[str, nn.Parameter]] = {}
     for weight, name in subclasses.items():
@@ -75,29 +69,30 @@ def inspect_model(root: nn.Module, settings: Settings) -> Inspection:
             with torch.inference_mode(False):
                 carrier = nn.Parameter(part.tensor.data, requires_grad=False)
             carriers.setdefault(weight, {})[part.name] = carrier
-            params.append(ParamInfo(f"{name}.{part.name}".rstrip("."), carrier, carrier.dtype, units.unit_of[weight]))
+            params.append(ParamInfo(f"{name}.{part.name}".rstrip("."), carrier, units.unit_of[weight]))
     return Inspection(params, [weight for weight in subclasses if weight not in carriers], own, units, carriers)
 
 
-def spec_of(info: ParamInfo, role: Role, settings: Settings, dtype: torch.dtype | None = None) -> ParameterSpec:
-    """`dtype`, if given, is that of the model's copy."""
-    given, precision = info.given_dtype, settings.precision
-    if dtype is None:
-        dtype = given
-        # A parameter that no optimizer trains is moved by hand, as a teacher is, and must keep its small changes.
-        if given in _CASTABLE and not (role.trainable and role.optimizer is None):
-            dtype = info.fixed_dtype or precision.weight_dtype or given
-    grad_dtype = None
+def spec_of(info: ParamInfo, role: Role, settings: Settings) -> ParameterSpec:
+    precision, grad_dtype = settings.precision, None
     if role.trainable:
-        grad_dtype = torch.promote_types(dtype, torch.float32)
-        if not precision.master_grad and info.fixed_dtype is None and dtype in _CASTABLE:
-            grad_dtype = precision.half
+        in_half = info.allows_half and not precision.master_grad
+        grad_dtype = precision.half if in_half else torch.promote_types(info.copy_dtype, torch.float32)
     if role.whole_cut and isinstance(info.param, DTensor):
         raise ValueError(
             f"The optimizer of {info.name} needs whole tensors, but tensor parallelism has split it. For such "
             "parameters use an element-wise optimizer (AdamW, SGD and their like) or DistributedFusedLamb."
         )
-    key = BucketKey(dtype, given, grad_dtype, role.optimizer, role.whole_cut, info.unit, info.tensor_parallel)
+    key = BucketKey(
+        info.copy_dtype,
+        info.given_dtype,
+        grad_dtype,
+        role.optimizer,
+        role.whole_cut,
+        info.unit,
+        info.tensor_parallel,
+        info.is_wrapped,
+    )
     return ParameterSpec(info.name, info.slot_size, key)
 
 
@@ -158,47 +153,3 @@ def _refuse_shared_memory(infos: list[ParamInfo]) -> None:
 def _address_space(param: Tensor) -> str:
     """On the meta device, every storage begins at address 0."""
     return f"storage {id(param.untyped_storage())}" if param.is_meta else str(param.device)
-
-
-def _fixed_dtypes(root: nn.Module, precision: PrecisionSettings) -> dict[Tensor, torch.dtype]:
-    """The parameters that O2 does not cast to the half dtype, each with the dtype it has instead."""
-    named = select_modules("keep_fp32", root, precision.keep_fp32)
-    fixed = {}
-    if precision.weight_dtype is not None:
-        for module in root.modules():
-            # Layers that mix a weight with buffers need both in one dtype.
-            has_half_buffers = any(buffer.dtype in HALVES for buffer in module.buffers(recurse=False))
-            for param, _ in sensitive_parameters(module):
-                # A frozen half weight has no bits to lose, and in fp32 it would widen its layer's output. torch's norm
-                # functions do not widen it, and some refuse a half weight beside an fp32 input.
-                is_frozen_half = param.dtype == precision.weight_dtype and not param.requires_grad
-                stays = has_half_buffers or (is_frozen_half and _is_hand_written_norm(module))
-                fixed[param] = param.dtype if stays else torch.float32
-    return fixed | {param: torch.float32 for module in named for param in module.parameters()}
-
-
-def _is_norm(module: nn.Module) -> bool:
-    names = [cls.__name__ for cls in type(module).__mro__]
-    return next(module.children(), None) is None and any(map(_NORMALISATION.search, names))
-
-
-def _is_hand_written_norm(module: nn.Module) -> bool:
-    """Such as the RMSNorms of transformers, which multiply by their weight themselves."""
-    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", None)
-    return _is_norm(module) and names is not None and not any(name.endswith(("_norm", "forward")) for name in names)
-
-
-def sensitive_parameters(module: nn.Module) -> Iterator[tuple[Tensor, str]]:
-    """Those that a half dtype would harm, each with the reason."""
-    # A parametrisation computes its weight with ops that autocast does not cover, and often with fp32 buffers.
-    if isinstance(module, ParametrizationList) or _is_norm(module):
-        reason = "in a parametrisation" if isinstance(module, ParametrizationList) else "in a normalisation layer"
-        yield from ((param, reason) for param in module.parameters(recurse=False))
-    for name, param in module.named_parameters(recurse=False):
-        if name.endswith(("_orig", "_g", "_v")) and name.rpartition("_")[0] in vars(module):
-            yield param, "in a parametrisation"
-    marked = transformers_private.fp32_module_names(module)
-    if marked:
-        pattern = re.compile(rf"(^|\.)({'|'.join(marked)})(\.|$)")
-        reason = "marked for fp32 by its transformers model"
-        yield from ((param, reason) for name, param in module.named_parameters() if pattern.search(name))

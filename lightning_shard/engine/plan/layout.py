@@ -29,6 +29,11 @@ class BucketKey:
     whole_cut: bool = False
     unit: int | None = None  # None: whole on every rank at all times
     tensor_parallel: bool = False
+    wrapped: bool = False  # its parameters are sharded tensors, and not plain views of the bucket
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.dtype != self.given_dtype
 
     @property
     def trainable(self) -> bool:
@@ -37,7 +42,7 @@ class BucketKey:
     @property
     def master_dtype(self) -> torch.dtype:
         """The dtype that holds the exact values."""
-        if self.trainable or self.dtype != self.given_dtype:
+        if self.trainable or self.is_rounded:
             return torch.promote_types(self.dtype, torch.float32)
         return self.dtype
 

@@ -11,25 +11,33 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_shard._compat import torch_private
+from lightning_shard.meta_init.tracking import class_of_parameter
 from lightning_shard.values import Index, read_box
 
 
 class ParamInfo:
     """With tensor parallelism, `shape` is that of this rank's part, which begins at `corner` of `global_shape`."""
 
-    def __init__(
-        self, name: str, param: Tensor, fixed_dtype: torch.dtype | None = None, unit: int | None = None
-    ) -> None:
-        self.name, self.param = name, param
-        self.fixed_dtype = fixed_dtype  # of the model's copy, if O2 is not to cast it
+    def __init__(self, name: str, param: Tensor, unit: int | None = None) -> None:
+        self.name = name
+        self.param = param
         self.unit = unit  # at stage 3; None if the parameter stays whole on every rank
-        self.given_dtype, self.given_class = param.dtype, type(param)
+        self.copy_dtype = param.dtype  # of the copy that the model computes with
+        self.is_wrapped = unit is not None  # whether it becomes a sharded tensor
+        self.allows_half = False  # whether it is one of the large weights that a half dtype may hold
+        self.given_dtype = param.dtype
+        self.given_class = class_of_parameter(param)
         twin = torch.empty_like(torch_private.local_tensor(param), device="meta")
         self.global_shape, self.shape, self.strides = tuple(param.shape), tuple(twin.shape), twin.stride()
         self.numel = twin.numel()
         self.corner, self.slot_size = _corner_and_largest_part(param)
         self.is_dtensor = isinstance(param, DTensor)
         self.tensor_parallel = isinstance(param, DTensor) and any(p.is_shard() for p in param.placements)
+
+    @property
+    def global_strides(self) -> tuple[int, ...]:
+        """Those of `full_value`."""
+        return torch.empty(self.global_shape, device="meta").stride() if self.tensor_parallel else self.strides
 
     def local_part(self, value: Tensor) -> Tensor:
         """This tensor-parallel rank's part of a value of the global shape."""
@@ -44,7 +52,7 @@ class ParamInfo:
         if not self.tensor_parallel:
             return local
         assert isinstance(self.param, DTensor)
-        return torch_private.with_local_tensor(self.param, local.detach()).full_tensor()
+        return torch_private.with_local_tensor(self.param, local.detach()).full_tensor().contiguous()
 
     def flatten(self, local: Tensor) -> Tensor:
         """The elements of a local value in the parameter's memory order: a view, unless its strides differ."""

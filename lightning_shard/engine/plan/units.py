@@ -36,6 +36,7 @@ def plan_units(root: nn.Module, params: set[Tensor], settings: Settings) -> Unit
         blocks = set(_blocks(root, frozenset(), size // 4))
     else:
         blocks = set(select_modules("unit_classes", root, settings.unit_classes))
+    blocks = _with_wrappers(root, blocks)
 
     users: dict[Tensor, dict[nn.Module, None]] = {}
     enclosing: dict[nn.Module, nn.Module] = {}
@@ -64,7 +65,19 @@ def plan_units(root: nn.Module, params: set[Tensor], settings: Settings) -> Unit
 
 
 def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _with_wrappers(root: nn.Module, blocks: set[nn.Module]) -> set[nn.Module]:
+    """A block's wrapper, as from `torch.compile` or `checkpoint_wrapper`, gathers for it, outside any graph."""
+    outermost = set(blocks)
+    for module in reversed(list(root.modules())[1:]):
+        children = list(module.children())
+        has_own = next(module.parameters(recurse=False), None) is not None
+        if len(children) == 1 and children[0] in outermost and _has_forward(module) and not has_own:
+            outermost.remove(children[0])
+            outermost.add(module)
+    return outermost
 
 
 def _blocks(module: nn.Module, named: frozenset[str], too_large: int) -> Iterator[nn.Module]:

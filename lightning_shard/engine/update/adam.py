@@ -1,7 +1,7 @@
 """torch's Adam and AdamW, run by the fused kernel on moments that are flat for each bucket.
 
-`optimizer.state` holds views of the flat moments, so it reads and edits as usual. Neighbouring parameters of one group
-and step count are updated as one span, padding included; the padding's values are never read.
+`optimizer.state` holds sharded tensors on the flat moments, so it reads and edits as usual. Neighbouring parameters of
+one group and step count are updated as one span, padding included; the padding's values are never read.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from lightning_shard.engine.params.weights import Publish
 from lightning_shard.engine.update import offload
 from lightning_shard.engine.update.kinds import UNFUSED_ADAM_OPTIONS
 from lightning_shard.engine.update.shard import OptimizerShard, Work
+from lightning_shard.engine.update.state_values import StateTable, piece_of
 from lightning_shard.kernels.adamw import adamw_update
 from lightning_shard.kernels.host import Flag
 
@@ -58,15 +59,20 @@ class _Wave:
     launches: dict[Any, _Launch] = field(default_factory=dict)
 
 
+def _is_view_of(count: Tensor, counts: Tensor) -> bool:
+    return count.untyped_storage() is counts.untyped_storage()
+
+
 class _Moments:
     """One bucket's state."""
 
-    def __init__(self, bucket: GradBucket) -> None:
+    def __init__(self, bucket: GradBucket, table: StateTable) -> None:
         self.bucket = bucket
+        self._table = table
         with torch.inference_mode(False):
             self.steps = torch.zeros(len(bucket.gradients), dtype=torch.float32, device="cpu")
             self.exp_avg, self.exp_avg_sq = torch.zeros_like(bucket.bucket.exact), torch.zeros_like(bucket.bucket.exact)
-        self.handed_out: dict[Gradient, list[tuple[Tensor, int]]] = {}  # the views in `optimizer.state`, with addresses
+        self.handed_out: dict[Gradient, list[Tensor]] = {}  # what was put into `optimizer.state`
 
     def is_intact(self, optimizer: Optimizer) -> bool:
         """Whether `optimizer.state` holds, for this bucket, just the views that it was given."""
@@ -76,10 +82,7 @@ class _Moments:
             if not state or views is None:
                 if state or views:
                     return False
-            elif any(
-                state.get(key) is not view or view.data_ptr() != at
-                for key, (view, at) in zip(_KEYS, views, strict=True)
-            ):
+            elif not all(map(is_, map(state.get, _KEYS), views)) or not _is_view_of(views[0], self.steps):
                 return False
         return True
 
@@ -91,9 +94,9 @@ class _Moments:
             views = self.steps[gradient.position], sharded.piece_of(self.exp_avg), sharded.piece_of(self.exp_avg_sq)
         for key, view in zip(_KEYS, views, strict=True):
             if key in state:
-                view.copy_(torch.as_tensor(state[key]) if key == "step" else sharded.state_piece(key, state[key]))
-            state[key] = view
-        self.handed_out[gradient] = [(view, view.data_ptr()) for view in views]
+                view.copy_(torch.as_tensor(state[key]) if key == "step" else piece_of(sharded, key, state[key]))
+            state[key] = view if key == "step" else self._table.tensor(sharded, key, view)
+        self.handed_out[gradient] = [state[key] for key in _KEYS]
 
     def spans(self, entries: list[tuple[Gradient, int]], steps: list[float]) -> list[tuple[int, int, slice]]:
         """Each run of neighbours with one group and step count: the group, a position in it, and its elements."""
@@ -109,8 +112,10 @@ class _Moments:
 
 
 class FlatAdam:
-    def __init__(self, optimizer: Optimizer, offloads: bool) -> None:
-        self._optimizer, self._offloads = optimizer, offloads
+    def __init__(self, optimizer: Optimizer, offloads: bool, table: StateTable) -> None:
+        self._optimizer = optimizer
+        self._offloads = offloads
+        self._table = table
         self._moments: dict[GradBucket, _Moments] = {}
         self._work: Work | None = None
         self._waves: list[_Wave] = []
@@ -120,7 +125,7 @@ class FlatAdam:
         self._counts: list[Tensor] = []  # the step counts that a step raises
         self._stateless: list[Gradient] = []
         self._seen: list[Any] = []  # all that was in `optimizer.state` after the last step
-        self._views: list[Tensor] = []
+        self._views: list[Tensor] = []  # the step counts that were handed out
         self._addresses: list[int] = []  # of those: `.data = ...` changes one
 
     def step(self, work: Work, publish: Publish, skip: Flag) -> None:
@@ -202,7 +207,7 @@ class FlatAdam:
         for bucket, entries in work.buckets.items():
             if bucket not in self._moments or not self._moments[bucket].is_intact(optimizer):
                 # In new memory, since the user may have kept the old state in order to put it back later.
-                self._moments[bucket] = _Moments(bucket)
+                self._moments[bucket] = _Moments(bucket, self._table)
                 for gradient in bucket.gradients:
                     if optimizer.state.get(gradient.sharded.param):
                         self._moments[bucket].hand_out(gradient, optimizer)
@@ -215,7 +220,7 @@ class FlatAdam:
         self._remember_state()
 
     def _remember_state(self) -> None:
-        self._views = [view for own in self._moments.values() for views in own.handed_out.values() for view, _ in views]
+        self._views = [views[0] for own in self._moments.values() for views in own.handed_out.values()]
         self._seen = self._contents()
         self._addresses = list(map(Tensor.data_ptr, self._views))
 

@@ -19,6 +19,7 @@ from lightning_shard.engine.params.weights import Publish
 from lightning_shard.engine.update import offload
 from lightning_shard.engine.update.kinds import int8_refusal, require_int8_possible
 from lightning_shard.engine.update.shard import OptimizerShard, Work
+from lightning_shard.engine.update.state_values import piece_of
 from lightning_shard.kernels.adamw import AdamHyperparams
 from lightning_shard.kernels.adamw_int8 import adamw_int8_update
 from lightning_shard.kernels.host import Flag
@@ -83,7 +84,7 @@ def pack(sharded: ShardedParam, state: dict[str, Any]) -> None:
         state[_PACKED] = Int8Moments(len(sharded.piece), sharded.bucket.state_pool.device)
     for key, second in _MOMENTS.items():
         if key in state:
-            state[_PACKED].write(second, sharded.state_piece(key, state[key]))
+            state[_PACKED].write(second, piece_of(sharded, key, state[key]))
             del state[key]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard._compat import optim_private, torch_private
+from lightning_shard.engine.update import lone_state
 from lightning_shard.engine.update import state as optimizer_state
 from lightning_shard.engine.update.offload import warn_of_idle_cores
 from lightning_shard.engine.update.shard import OptimizerShard, optimizer_shard_of
@@ -49,15 +50,15 @@ class ShardedOptimizer(Optimizer):
         shard = self._lightning_shard
         if shard.stock.zero_grad is not _TORCHS_ZERO_GRAD or [*args, *kwargs.values()] not in ([], [True]):
             shard.stock.zero_grad(self, *args, **kwargs)
-        else:  # torch's own makes two Python calls for each guarded parameter
+        else:  # torch's own makes Python calls for each parameter
             for group in self.param_groups:
                 torch_private.set_grads(group["params"], repeat(None))
         if shard.index is not None:
             shard.context.release.after_zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """The ordinary, whole state, on the host of every rank. Collective."""
-        return optimizer_state.collect(self._lightning_shard, "everywhere")
+        """The ordinary, whole state, on the host. One rank may ask alone."""
+        return lone_state.state_dict(self._lightning_shard)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's part of an ordinary state. Call it on all ranks."""

@@ -65,17 +65,17 @@ class Replanner:
         # Those that an optimizer lists, but that have no place for a gradient. The user may still assign one.
         self._frozen: list[Tensor] = []
 
-    def __call__(self, also_trainable: Collection[ShardedParam] = (), recast: bool = False) -> None:
+    def __call__(self, also_trainable: Collection[ShardedParam] = (), regroup: bool = False) -> None:
         """Lays out anew the buckets whose parameters have other roles now. It is local if there are none.
 
-        `recast` lets dtypes change too, which they cannot between a forward pass and its backward.
+        With `regroup`, parameters that no optimizer had also move into buckets of their new optimizer.
         """
         weights, reducer = self._weights, self._reducer
         wanted = torch_private.read_all(torch_private.REQUIRES_GRAD, weights.params)
         limits = local_limits(self.shards)
         signature = wanted, [shard.listing() for shard in self.shards], limits
         is_assigned = any(map(is_not, torch_private.read_all(torch_private.GRAD, self._frozen), repeat(None)))
-        if signature == self._planned_for and not (also_trainable or recast or is_assigned):
+        if signature == self._planned_for and not (also_trainable or regroup or is_assigned):
             return
         listed = [sharded for shard in self.shards for sharded in shard.listed()]
         also_trainable = [*also_trainable, *(sharded for sharded in listed if sharded.param.grad is not None)]
@@ -83,18 +83,18 @@ class Replanner:
         found = roles_of(weights.sharded_params, self.shards, True, [*reducer.gradient_of, *also_trainable])
         roles = dict(zip(weights.sharded_params, found, strict=True))
         changed = [sharded for sharded, role in roles.items() if not _suits(sharded.bucket, role)]
-        stateful = self._buckets_with_state() if changed or recast else set()
+        stateful = self._buckets_with_state() if changed or regroup else set()
         for sharded in changed:
             if sharded.bucket in stateful:
                 raise ValueError(
                     f"An optimizer that needs whole tensors was given {sharded.name}, whose bucket another optimizer "
                     "already trains in pieces. Create both optimizers together, before the first step."
                 )
-        if recast:
+        if regroup:
             unclaimed = [each for each in roles if each.bucket.key.optimizer is None and each.bucket not in stateful]
             changed += [sharded for sharded in unclaimed if roles[sharded].optimizer is not None]
         if changed:
-            self._lay_out_again(dict.fromkeys(changed), roles, recast)
+            self._lay_out_again(dict.fromkeys(changed), roles)
         reducer.before_reduce = partial(clip_locally, limits, reducer) if limits else None
         self._planned_for = signature
         self._frozen = [sharded.param for sharded in listed if sharded not in reducer.gradient_of]
@@ -104,7 +104,7 @@ class Replanner:
         return {each.bucket for optimizer in installed for key in optimizer.state if (each := sharded_param_of(key))}
 
     @torch.no_grad()
-    def _lay_out_again(self, changed: dict[ShardedParam, None], roles: dict[ShardedParam, Role], recast: bool) -> None:
+    def _lay_out_again(self, changed: dict[ShardedParam, None], roles: dict[ShardedParam, Role]) -> None:
         weights, control = self._weights, self._weights.mesh.control
         label = f"a change in what is trained ({len(changed)} parameters, from {next(iter(changed)).name})"
         control.rendezvous(label)
@@ -113,15 +113,7 @@ class Replanner:
         self._slots.make_local([self._reducer.gradient_of[each] for each in moving if each.bucket.key.trainable])
         control.rendezvous(label)
         values = weights.dissolve(old)
-        specs = [
-            spec_of(
-                each,
-                roles[each],
-                weights.context.settings,
-                None if recast and each in changed else each.bucket.key.dtype,
-            )
-            for each in moving
-        ]
+        specs = [spec_of(each, roles[each], weights.context.settings) for each in moving]
         weights.lay_out(moving, specs, values.pop)
         self._reducer.track(weights.buckets, weights.sharded_params)
 

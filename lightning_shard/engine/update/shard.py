@@ -21,6 +21,7 @@ from lightning_shard.engine.params.transient import Transient
 from lightning_shard.engine.params.weights import Weights
 from lightning_shard.engine.plan.settings import StateDtype
 from lightning_shard.engine.update.kinds import EVEN_CUT, parameters_of, require_int8_possible, try_out
+from lightning_shard.engine.update.state_values import StateTable
 
 
 class StepStats:
@@ -44,6 +45,7 @@ class StepContext:
     stats: StepStats
     after_step: Callable[[], None] | None
     release: GradRelease
+    state: StateTable
 
 
 class Work:
@@ -53,8 +55,8 @@ class Work:
         """`listed` has each trainable parameter of the optimizer's groups, with the index of its group."""
         self.buckets: dict[GradBucket, list[tuple[Gradient, int]]] = defaultdict(list)
         present = [(gradient, group) for gradient, group in listed if gradient.bucket.present & gradient.bit]
-        # In the model's order, so that the weights which the next forward pass needs first are sent first.
-        for gradient, group in sorted(present, key=lambda entry: entry[0].bucket.gradients[0].row):
+        # In the order in which the new weights are needed: those that the step itself waits for, then the model's.
+        for gradient, group in sorted(present, key=_when_needed):
             self.buckets[gradient.bucket].append((gradient, group))
         self.listed = reducer.norms.select(gradient for gradient, _ in listed)
         self.present = reducer.norms.select(gradient for gradient, _ in present)
@@ -63,6 +65,11 @@ class Work:
         self.params = [gradient.sharded.param for gradient in self.present.gradients]
         self.has_repeats = len(self.params) < len(present)
         self.all_fp32 = all(bucket.bucket.key.master_dtype == torch.float32 for bucket in self.buckets)
+
+
+def _when_needed(entry: tuple[Gradient, int]) -> tuple[bool, int]:
+    bucket = entry[0].bucket
+    return bucket.bucket.key.wrapped, bucket.gradients[0].row
 
 
 class OptimizerShard(Transient):
@@ -92,9 +99,9 @@ class OptimizerShard(Transient):
         self.whole_cut = self.stock not in EVEN_CUT
         self.calls_closure = self.whole_cut and try_out(optimizer, device).calls_closure
         self.index: int | None = None  # among the model's optimizers; None once it is no longer one of them
+        self.state_changes = 0  # steps and loads that are complete: see lone_state.py
         self.on_masters = False  # see whole_cut.py
         self.updater: Any = None  # what the last step's updater keeps for the next
-        self.state_classes: list[type] = []  # of the values in `optimizer.state`, when its pieces were last marked
         self.sharded_params: dict[Tensor, ShardedParam] = {}
         self._work: tuple[Any, Work] | None = None
 

@@ -20,11 +20,12 @@ from lightning_shard.engine.comm.agreement import broadcast_tensors
 from lightning_shard.engine.comm.mesh import MeshAxes
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.params.delivery import Form, deliver, sharded_value, stand_in
-from lightning_shard.engine.params.widened import plain
+from lightning_shard.engine.params.parameter import summoned
+from lightning_shard.engine.tensor.sharded_tensor import VALUES
 from lightning_shard.engine.update.adam_int8 import pack, unpacked
 from lightning_shard.engine.update.kinds import SCALAR_STATE, inner_optimizers, parameters_of
 from lightning_shard.engine.update.shard import OptimizerShard
-from lightning_shard.engine.update.state_pieces import StatePiece, mark_pieces
+from lightning_shard.engine.update.state_values import StateValues, piece_of
 from lightning_shard.values import ShardedValue, StoredValue
 
 Table = dict[int, Any]  # each parameter's state, by its place in the groups
@@ -37,33 +38,41 @@ def collect(shard: OptimizerShard, form: Form) -> dict[str, Any]:
     shard.context.weights.mesh.control.rendezvous(f"the state_dict of {shard.stock.__name__}")
     local = shard.stock.state_dict(shard.optimizer)
     join = _join_whole_tensors if shard.whole_cut else _join_pieces
-    with torch_private.without_subclass_overrides():
-        return _map_tables(local, lambda table: join(shard, table, form))
+    return map_tables(local, lambda table: join(shard, table, form))
 
 
-def _map_tables(state: Any, convert: Callable[[Table], Table]) -> Any:
+def map_tables(state: Any, convert: Callable[[Table], Any]) -> Any:
     """An optimizer that wraps others may have several tables, at any depth."""
     if isinstance(state, list | tuple) and any(isinstance(value, dict) for value in state):
-        return type(state)(_map_tables(value, convert) for value in state)
+        return type(state)(map_tables(value, convert) for value in state)
     if not isinstance(state, dict):
         return state
     if all(isinstance(key, int) for key in state):
         return convert(state)
-    return {key: value if key == "param_groups" else _map_tables(value, convert) for key, value in state.items()}
+    return {key: value if key == "param_groups" else map_tables(value, convert) for key, value in state.items()}
 
 
-def _join_pieces(shard: OptimizerShard, table: Table, form: Form) -> Table:
+def own_pieces(shard: OptimizerShard, table: Table) -> tuple[Table, list[tuple[int, str, ShardedParam]]]:
+    """A copy of the table with this rank's flat pieces, and where in it those are."""
     params = list(parameters_of(shard.optimizer))
-    joined = {index: unpacked(state) for index, state in sorted(table.items())}
-    spread: dict[tuple[Bucket, str], dict[ShardedParam, dict[str, Any]]] = defaultdict(dict)
-    for index, state in joined.items():
+    own = {index: unpacked(state) for index, state in sorted(table.items())}
+    places = []
+    for index, state in own.items():
         for key, value in state.items():
             sharded = shard.sharded_params.get(params[index])
             if sharded is not None and isinstance(value, Tensor) and key not in SCALAR_STATE:
-                state[key] = sharded.state_piece(key, value).to(sharded.bucket.key.master_dtype)
-                spread[sharded.bucket, key][sharded] = state
+                state[key] = piece_of(sharded, key, value).to(sharded.bucket.key.master_dtype)
+                places.append((index, key, sharded))
             elif isinstance(value, Tensor):
                 state[key] = value.to("cpu", copy=True)
+    return own, places
+
+
+def _join_pieces(shard: OptimizerShard, table: Table, form: Form) -> Table:
+    joined, places = own_pieces(shard, table)
+    spread: dict[tuple[Bucket, str], dict[ShardedParam, dict[str, Any]]] = defaultdict(dict)
+    for index, key, sharded in places:
+        spread[sharded.bucket, key][sharded] = joined[index]
     for (bucket, key), states in spread.items():
         if form == "sharded":
             values: list[Any] = [sharded_value(sharded, state[key]) for sharded, state in states.items()]
@@ -150,7 +159,23 @@ def load(shard: OptimizerShard, state_dict: dict[str, Any]) -> None:
             for param in [param for param in inner.state if param in shard.sharded_params]:
                 if not shard.sharded_params[param].piece:
                     del inner.state[param]
-    mark_pieces(shard)
+    _show_whole(shard)
+    shard.state_changes += 1
+
+
+def _show_whole(shard: OptimizerShard, device: torch.device | None = None) -> None:
+    """Puts sharded tensors in place of the pieces. With a `device`, all of the state moves there."""
+    for sharded in () if shard.whole_cut else dict.fromkeys(shard.listed()):
+        state = shard.optimizer.state.get(sharded.param, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and key not in SCALAR_STATE:
+                piece = piece_of(sharded, key, value)
+                state[key] = shard.context.state.tensor(sharded, key, piece.to(device or piece.device))
+
+
+def move_to_host(shard: OptimizerShard) -> None:
+    """Each rank's own pieces. `tensor.cpu()` would gather each tensor. Call it on all ranks."""
+    _show_whole(shard, torch.device("cpu"))
 
 
 def _require_shapes(shard: OptimizerShard, sharded: ShardedParam | None, state: Any) -> None:
@@ -176,16 +201,12 @@ def _own_part(shard: OptimizerShard, sharded: ShardedParam | None, state: Any) -
             continue
         if isinstance(value, Tensor) and key not in SCALAR_STATE:
             piece = _like_master(sharded, len(sharded.piece))
-            held = shard.optimizer.state.get(sharded.param, {}).get(key)
-            fits = type(held) in (Tensor, StatePiece) and (held.shape, held.dtype, held.device) == (
-                piece.shape,
-                piece.dtype,
-                piece.device,
-            )
-            if fits and isinstance(value, StoredValue):  # going back to a checkpoint must not need the state twice
-                piece = plain(held)
-            if isinstance(value, DTensor):
-                own[key] = piece.copy_(sharded.piece_of_local(sharded.local_part(value)))
+            held = getattr(shard.optimizer.state.get(sharded.param, {}).get(key), VALUES, None)
+            # Going back to a checkpoint must not need the state twice.
+            if isinstance(held, StateValues) and isinstance(value, StoredValue) and held.piece.device == piece.device:
+                piece = held.piece
+            if isinstance(value, DTensor) or hasattr(value, VALUES):
+                own[key] = piece.copy_(piece_of(sharded, key, value))
             else:
                 own[key] = sharded.read_piece(value, piece)
         else:
@@ -204,7 +225,7 @@ def _as_masters(shard: OptimizerShard) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for param in parameters_of(shard.optimizer):
             if (sharded := shard.sharded_params.get(param)) is not None:
-                stack.enter_context(sharded.summoned(_like_master(sharded).expand(sharded.shape)))
+                stack.enter_context(summoned(sharded, _like_master(sharded).expand(sharded.shape)))
         yield
 
 
@@ -247,7 +268,7 @@ def shard_initial_state(shard: OptimizerShard) -> None:
                 del optimizer.state[param]
             else:
                 optimizer.state[param] = torch_private.tree_map_only(Tensor, partial(_beside_master, sharded), own)
-    mark_pieces(shard)
+    _show_whole(shard)
 
 
 def _beside_master(sharded: ShardedParam, tensor: Tensor) -> Tensor:

@@ -5,19 +5,15 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
 
-from lightning_shard._compat.torch_private import without_subclass_overrides
 from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.mesh import MeshAxes
 from lightning_shard.engine.comm.profiling import meter
-from lightning_shard.engine.params.bucket import ParamState
 from lightning_shard.engine.update.kinds import takes_closure
 from lightning_shard.engine.update.shard import OptimizerShard, Work
-from lightning_shard.engine.update.state_pieces import mark_pieces
 from lightning_shard.engine.update.updaters import choose_updater
 from lightning_shard.engine.update.whole_cut import on_whole_masters
 from lightning_shard.kernels.host import Flag
@@ -43,11 +39,8 @@ def step(shard: OptimizerShard, closure: Closure, kwargs: dict[str, Any]) -> Any
             update, obeys_the_flag = choose_updater(shard, work, kwargs)
             # The step's one read of the device. An update that obeys the flag there is queued before the host waits.
             if obeys_the_flag or not skip.read():
-                with shard.context.weights.updating() as publish, without_subclass_overrides():
+                with shard.context.weights.updating() as publish:
                     update(work, publish, skip)
-                # Any step may make new state. Looking for it here costs no Python call.
-                if shard.state_classes != [*map(type, chain(*map(dict.values, shard.optimizer.state.values())))]:
-                    mark_pieces(shard)
         _conclude(shard, work, skip)
     return result
 
@@ -115,12 +108,13 @@ def _conclude(shard: OptimizerShard, work: Work, skip: Flag | None) -> None:
     skipped = skip is not None and skip.read()
     if skip is not None:
         if not skipped:
-            torch.autograd.graph.increment_version(work.params)
+            context.weights.note_step(work.params)
         message = context.reducer.loss_scale.record(skipped)
         if message is not None and context.weights.mesh.network.rank == 0:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
     meter.count_step(skipped, may_replay=context.weights.context.settings.replay)
     context.reducer.end_step()
+    shard.state_changes += 1
     if context.after_step is not None:
         context.after_step()
 
@@ -132,5 +126,5 @@ def _require_usable(shard: OptimizerShard) -> None:
             "Make a new optimizer, and give it `load_state_dict(old.state_dict())` on all ranks."
         )
     weights = shard.context.weights
-    if weights.open_summons and any(sharded.state is ParamState.SUMMONED for sharded in shard.listed()):
+    if weights.open_summons and any(sharded.is_summoned for sharded in shard.listed()):
         raise RuntimeError("An optimizer cannot step inside `gathered`. Leave the context first.")

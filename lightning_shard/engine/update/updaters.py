@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,14 +13,15 @@ from torch import Tensor
 
 from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.mesh import MeshAxes
-from lightning_shard.engine.grads.main_grad import Gradient
 from lightning_shard.engine.grads.reducer import clip_factor
 from lightning_shard.engine.params.weights import Publish
+from lightning_shard.engine.tensor.sharded_tensor import VALUES
 from lightning_shard.engine.update import offload
 from lightning_shard.engine.update.adam import FlatAdam, fused_adam_serves
 from lightning_shard.engine.update.adam_int8 import int8_step, require_int8_step_possible
 from lightning_shard.engine.update.kinds import SCALAR_STATE
 from lightning_shard.engine.update.shard import OptimizerShard, Work
+from lightning_shard.engine.update.state_values import piece_of
 from lightning_shard.kernels.host import Flag
 from lightning_shard.optim.lamb import DistributedFusedLamb, Piece
 
@@ -33,12 +35,13 @@ def choose_updater(shard: OptimizerShard, work: Work, kwargs: dict[str, Any]) ->
         require_int8_step_possible(shard, work, kwargs)
         return partial(_uncounted_if_skipped, shard, partial(int8_step, shard)), not offloads
     if not kwargs and fused_adam_serves(shard, work):
-        shard.updater = shard.updater or FlatAdam(shard.optimizer, offloads)
+        shard.updater = shard.updater or FlatAdam(shard.optimizer, offloads, shard.context.state)
         return shard.updater.step, not offloads
     shard.updater = None
+    on_pieces = _with_state_in_pieces(shard, work)
     if shard.stock is DistributedFusedLamb:
-        return partial(_uncounted_if_skipped, shard, partial(_lamb, shard, kwargs)), not offloads
-    return partial(_stock_on_pieces, shard, kwargs), False
+        return partial(on_pieces(_uncounted_if_skipped), shard, partial(_lamb, shard, kwargs)), not offloads
+    return partial(on_pieces(_stock_on_pieces), shard, kwargs), False
 
 
 def _uncounted_if_skipped(shard: OptimizerShard, update: Updater, work: Work, publish: Publish, skip: Flag) -> None:
@@ -67,7 +70,7 @@ def _stock_on_pieces(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, 
         for gradient, index in entries:
             span = gradient.sharded.span
             master = exact[span]
-            master.grad, state[master] = mean[span], _state_of(gradient, own_state)
+            master.grad, state[master] = mean[span], own_state[gradient.sharded.param]
             groups[index]["params"].append(master)
         optimizer.param_groups, optimizer.state = list(groups.values()), state
         try:
@@ -91,7 +94,6 @@ def _lamb(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, publish: Pu
         bucket, halves = grad_bucket.bucket, grad_bucket.bucket.half_shard_beside_master
         for gradient, index in dict(entries).items():  # listed twice, a piece would race with itself on a GPU
             span = gradient.sharded.span
-            _state_of(gradient, optimizer.state)
             pieces.append(
                 Piece(
                     gradient.sharded.param,
@@ -116,13 +118,26 @@ def _lamb(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, publish: Pu
         publish(grad_bucket.bucket)
 
 
-def _state_of(gradient: Gradient, states: dict[Tensor, Any]) -> dict[str, Any]:
-    """The parameter's state. What the user has put there in the parameter's shape is cut to this rank's piece."""
-    sharded = gradient.sharded
-    state, exact = states[sharded.param], sharded.bucket.exact
-    for key, value in state.items():
-        if isinstance(value, Tensor) and key not in SCALAR_STATE:
-            piece = sharded.state_piece(key, value)
-            if piece is not value or value.dtype != exact.dtype or value.device != exact.device:
-                state[key] = piece.to(exact, copy=True, memory_format=torch.contiguous_format)
-    return state
+@contextlib.contextmanager
+def _with_state_in_pieces(shard: OptimizerShard, work: Work) -> Iterator[None]:
+    """For a while `optimizer.state` holds this rank's flat pieces. Afterwards it has sharded tensors, also new ones."""
+    states, shown = shard.optimizer.state, {}
+    chosen = [gradient.sharded for gradient in work.present.gradients]
+    for sharded in chosen:
+        state, exact = states.get(sharded.param, {}), sharded.bucket.exact
+        for key, value in state.items():
+            if isinstance(value, Tensor) and key not in SCALAR_STATE:
+                state[key] = piece = piece_of(sharded, key, value)
+                if piece is getattr(getattr(value, VALUES, None), "piece", None) and piece.device == exact.device:
+                    shown[id(piece)] = piece, value
+                else:
+                    state[key] = piece.to(exact, copy=True, memory_format=torch.contiguous_format)
+    try:
+        yield
+    finally:
+        for sharded in chosen:
+            state = states.get(sharded.param, {})
+            for key, piece in state.items():
+                if isinstance(piece, Tensor) and key not in SCALAR_STATE:
+                    known = shown.get(id(piece))
+                    state[key] = shard.context.state.tensor(sharded, key, piece) if known is None else known[1]

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.params.bucket import ShardedParam
+from lightning_shard.engine.params.parameter import summoned
 from lightning_shard.engine.update import offload
 from lightning_shard.engine.update.kinds import inner_optimizers
 from lightning_shard.engine.update.shard import OptimizerShard
@@ -62,7 +63,7 @@ def on_whole_masters(shard: OptimizerShard) -> Iterator[None]:
 @contextlib.contextmanager
 def _on_master(sharded: ShardedParam, grad: Tensor | None, optimizers: list[Optimizer]) -> Iterator[None]:
     param, master = sharded.param, sharded.piece_of(sharded.bucket.exact).as_strided(sharded.shape, sharded.strides)
-    with sharded.summoned(master):
+    with summoned(sharded, master):
         param.grad = None if grad is None else grad.as_strided(sharded.shape, sharded.strides)
         try:
             yield

@@ -15,7 +15,6 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_shard.description import summary
 from lightning_shard.engine.comm.mesh import Mesh
@@ -41,7 +40,6 @@ class ShardedModels:
         self.engines: weakref.WeakKeyDictionary[Engine, None] = weakref.WeakKeyDictionary()  # in order
         self._waiting: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # for their models
         self._unmatched = {(option, each) for option, given in _selectors(settings).items() for each in given or ()}
-        self._stop_watching: weakref.finalize[Any, Any] | None = None
 
     def add(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
         try:
@@ -57,7 +55,6 @@ class ShardedModels:
         except BaseException as error:
             self.mesh.network.fail_with(error)
             raise
-        self._watch_other_optimizers()
 
     def check_before_step(self, optimizer: Optimizer) -> None:
         """What could not be refused at set-up, since another model might still have come."""
@@ -119,25 +116,6 @@ class ShardedModels:
             chosen[option] = None if given and not kept and option == "unit_classes" else given and kept
         precision = replace(self.settings.precision, keep_fp32=chosen.pop("keep_fp32"))
         return replace(self.settings, precision=precision, **chosen)
-
-    def _watch_other_optimizers(self) -> None:
-        """A model without an optimizer has half weights alone. Only a global hook sees an optimizer step on those."""
-        needed = self.settings.precision.weight_dtype is not None and not all(each.optimizers for each in self.engines)
-        if needed and self._stop_watching is None:
-            self._stop_watching = weakref.finalize(self, register_optimizer_step_pre_hook(_refuse_half_weights).remove)
-        elif not needed and self._stop_watching is not None:
-            self._stop_watching()
-            self._stop_watching = None
-
-
-def _refuse_half_weights(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if optimizer_shard_of(optimizer) is None:
-        for sharded in filter(None, map(sharded_param_of, _trained(optimizer))):
-            if sharded.bucket.key.optimizer is None and sharded.bucket.key.dtype != sharded.given_dtype:
-                raise ValueError(
-                    f"This {type(optimizer).__name__} would update the half copy of {sharded.name}, and not its "
-                    "master. Set it up first: `optimizer = fabric.setup_optimizers(optimizer)`."
-                )
 
 
 def _members(root: nn.Module) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""Under bf16 and fp16, user code meets the parameters as it gave them, and its edits reach the exact values."""
+"""Under bf16 and fp16, user code meets the parameters as it gave them, and reads and writes their exact values."""
 
 import copy
 import io
@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from torch.utils.checkpoint import checkpoint
 
 from lightning_shard import full_state_dict
 from tests.engine.side_by_side import Sharded, computed_with, exactly, naming, on_ranks, small_net
@@ -76,9 +75,9 @@ AVERAGES = {
 
 
 def close_to_its_path(found, expected, start):
-    """Each step reads a rounded student, which is off by a part in 2**9 and counts for 1 - DECAY."""
+    """The formulas differ in their fp32 roundings. A student that is rounded to bf16 would be off by 50 times more."""
     for name, value in expected.items():
-        assert (found[name] - value).norm() < 0.02 * (value - start[name]).norm(), name
+        assert (found[name] - value).norm() < 2e-5 * (value - start[name]).norm(), name
 
 
 @pytest.mark.parametrize("where", ["between steps", "between steps, in the optimizer", "inside forward"])
@@ -124,10 +123,10 @@ def test_averages_in_copies_are_fp32_and_the_same_on_all_ranks(options):
     for stage in STAGES:
         run = Sharded(stage, **options)
         param = run.model.head.weight
-        shadows, expected = [take(param) for take, _ in SHADOWS], computed_with(param).float()
+        shadows, expected = [take(param) for take, _ in SHADOWS], run.weights()["head.weight"]
         for _ in range(4):
             run.train(1)
-            expected.lerp_(computed_with(param).float(), 1 - DECAY)
+            expected.lerp_(run.weights()["head.weight"], 1 - DECAY)
             with torch.no_grad():
                 for shadow, (_, update) in zip(shadows, SHADOWS, strict=True):
                     update(shadow, param)
@@ -187,13 +186,13 @@ def test_swapping_other_weights_in_and_back_changes_nothing(mode):
 
 
 @on_ranks(2)
-def test_a_stash_that_cannot_be_exact_warns_and_names_one_that_is():
+def test_a_copy_of_the_model_brings_its_weights_back_after_a_step():
     for stage in STAGES:
         run = Sharded(stage, dtype="bf16")
         stash = copy.deepcopy(run.model)
         run.train(1)
-        with pytest.warns(UserWarning, match=r"low bits.*param\.detach\(\)\.clone\(\).*full_state_dict"):
-            run.model.load_state_dict(stash.state_dict())
+        run.model.load_state_dict(stash.state_dict())
+        exactly(run.weights(), small_net().state_dict())
 
 
 def restore_rows(weight, given):
@@ -222,6 +221,11 @@ EDITS = [
     lambda weight, given: weight.t().data[0].add_(1e-5),
     lambda weight, given: setattr(weight, "data", weight.data.clamp(-0.2, 0.2) * 0.9999),
     lambda weight, given: weight.copy_(torch.where(given > 0, given, weight)),
+    lambda weight, given: weight.copy_(nn.functional.normalize(weight)),
+    lambda weight, given: setattr(weight, "data", torch.renorm(weight.data, 2, 0, 0.5)),
+    lambda weight, given: weight.copy_(weight @ (torch.eye(7) + 1e-5)),
+    lambda weight, given: weight.mul_(weight.abs() > weight.abs().median()),
+    lambda weight, given: weight.copy_(torch.from_numpy(weight.detach().numpy() * 0.9999)),
     lambda weight, given: nn.init.constant_(weight, 1 / 3),
     lambda weight, given: vector_to_parameters(parameters_to_vector([weight]), [weight]),
 ]
@@ -247,28 +251,27 @@ def test_edits_give_the_bits_that_they_give_in_fp32(frozen):
 def test_parameters_look_as_they_were_given():
     for stage in STAGES:
         run = Sharded(stage, dtype="bf16")
-        weight, rounded = run.model.head.weight, small_net().head.weight.detach().bfloat16().float()
+        weight, given = run.model.head.weight, small_net().head.weight.detach()
         likes = [weight, weight.data, weight[0], torch.zeros_like(weight), weight.new_ones(2), weight * 2, weight.sum()]
         assert {like.dtype for like in likes} == {torch.float32} and weight.element_size() == 4
         assert weight.float() is weight and weight.to("cpu") is weight and "bfloat16" not in repr(weight)
-        exactly(torch.tensor(weight.tolist()), rounded)
-        exactly(torch.from_numpy(np.array(weight.detach().numpy())), rounded)
+        exactly(torch.tensor(weight.tolist()), given)
+        exactly(torch.from_numpy(np.array(weight.detach().numpy())), given)
         for twin in (nn.Parameter(weight.detach().clone()), nn.Parameter(weight.data), nn.Parameter(weight)):
-            assert type(twin) is nn.Parameter and torch.equal(twin.float(), rounded)
+            assert isinstance(twin, nn.Parameter) and torch.equal(twin, given)
         with run.autocast():
-            assert weight.dtype == torch.bfloat16 == (weight * 2).dtype
+            assert weight.dtype == torch.float32 == (weight * 2).dtype
 
 
 @on_ranks(2)
 def test_what_is_written_through_numpy_or_a_collective_is_kept():
     for stage in STAGES:
         run, expected = Sharded(stage, dtype="bf16"), small_net().state_dict()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            run.model.head.weight.detach().numpy()[1] = expected["head.weight"][1] = 1 / 3
-        run.model.stem.bias.data.fill_(dist.get_rank() + 1)
-        dist.broadcast(run.model.stem.bias.data, 1)
-        expected["stem.bias"].fill_(2)
+        run.model.head.weight.detach().numpy()[1] = expected["head.weight"][1] = 1 / 3
+        for name in ("stem.bias", "stem.weight"):
+            run.model.get_parameter(name).data.fill_(dist.get_rank() + 1 / 3)
+            dist.broadcast(run.model.get_parameter(name).data, 1)
+            expected[name].fill_(1 + 1 / 3)
         exactly(run.weights(), expected)
 
 
@@ -282,9 +285,9 @@ def test_saving_by_hand_writes_each_tensors_own_bytes(dtype):
             torch.save(run.model.head.state_dict(), file), torch.save(Net(width=64).head.state_dict(), unsharded)
             safetensors.torch.save_model(run.model, f"{dist.get_rank()}.safetensors")
         assert abs(file.tell() - unsharded.tell()) < 200
-        assert any("full_state_dict" in str(each.message) for each in told) == (dtype == "bf16")
+        assert not told
         saved = safetensors.torch.load_file(f"{dist.get_rank()}.safetensors")
-        exactly(saved, {name: computed_with(param).float() for name, param in run.model.named_parameters()})
+        exactly(saved, Net(width=64).state_dict())
         before = full_state_dict(run.model)
         exactly(before, Net(width=64).state_dict())
         assert loss_of(run.model, batch(0, 0)).isfinite()
@@ -314,38 +317,3 @@ def test_parameters_in_a_subclass_of_a_sequence_are_found(base):
         run = Sharded(stage, dtype="bf16")
         weights = [run.model.stem.weight] * 2
         exactly(torch.cat(type("Several", (base,), {})(weights)), torch.cat(weights))
-
-
-class WeightedLoss(nn.Module):
-    """A learnt weight of the loss, and a checkpointed region that widens a frozen weight by itself."""
-
-    def __init__(self):
-        super().__init__()
-        self.net, self.log_variance = small_net(), nn.Parameter(torch.tensor(0.3))
-        self.gain = nn.Parameter(torch.tensor(0.7), requires_grad=False)
-
-    def forward(self, x):
-        return checkpoint(lambda y: y.float() * self.gain.float(), self.net(x), use_reentrant=False)
-
-
-DIFFERENTIATIONS = {
-    "method": lambda loss, weight: loss.backward() or weight.grad.clone(),
-    "function": lambda loss, weight: torch.autograd.backward([loss]) or weight.grad.clone(),
-    "grad": lambda loss, weight: torch.autograd.grad(loss, [weight])[0],
-}
-
-
-@pytest.mark.parametrize("how", DIFFERENTIATIONS)
-@on_ranks(2)
-def test_the_guard_stays_in_force_in_the_backward_of_a_loss_that_has_read_a_weight(how):
-    for stage in STAGES:
-        run, gradients = Sharded(stage, WeightedLoss(), slow_sgd, dtype="bf16"), []
-        for is_ordinary in (True, False):
-            run.optimizer.zero_grad()
-            with run.autocast():
-                loss = loss_of(run.model, batch(dist.get_rank(), 0))
-            loss = loss * torch.exp(-run.model.log_variance)
-            loss = loss.view(()) if is_ordinary else loss
-            gradients.append(DIFFERENTIATIONS[how](loss, run.model.net.stem.weight))
-            assert (type(loss) is torch.Tensor) == is_ordinary
-        exactly(*gradients)

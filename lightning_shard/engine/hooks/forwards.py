@@ -1,0 +1,30 @@
+"""Replaces a module's `forward` on the instance, in a way that other tools do not notice."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+
+def replace_forward(
+    module: nn.Module, ours: Callable[..., Any], attributes: dict[str, Any], undo: contextlib.ExitStack
+) -> None:
+    """`ours` takes the module first. The attributes are set beside it."""
+    own = vars(module)
+    for name, value in {**attributes, "forward": MethodType(_named_as(type(module).forward, ours), module)}.items():
+        if name in own:
+            undo.callback(own.__setitem__, name, own[name])
+        else:
+            undo.callback(own.pop, name, None)
+        own[name] = value
+
+
+@functools.cache
+def _named_as(stock: Callable[..., Any], ours: Any) -> Callable[..., Any]:
+    """A pickle then finds the stock method by its name, `inspect` shows its arguments, and TorchScript compiles it."""
+    return functools.update_wrapper(FunctionType(ours.__code__, ours.__globals__), stock, updated=())

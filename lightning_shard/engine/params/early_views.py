@@ -1,0 +1,71 @@
+"""Lets views that were taken of a weight before it was sharded, such as `weight.data[:4]`, go on following it."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_shard._compat import subclass_private, torch_private
+from lightning_shard.engine.params.bucket import ShardedParam
+from lightning_shard.engine.tensor.compiling import ShardedWeight
+from lightning_shard.engine.tensor.sharded_tensor import VALUES
+
+
+class EarlyViews:
+    def __init__(self, sharded_params: Sequence[ShardedParam], device: torch.device) -> None:
+        """Before the parameters leave their memory. One that moves to another device leaves its views under DDP too."""
+        self._given = [
+            (sharded, weakref.ref(param.untyped_storage()), int(param.storage_offset()))
+            for sharded in sharded_params
+            if (param := sharded.param).device.type == device.type != "meta" and not sharded.is_dtensor
+            if sharded.numel and param.stride() == sharded.strides
+        ]
+
+    def redirect(self) -> None:
+        """Nothing lists a storage's tensors, so if one is still held, they are looked for among all objects."""
+        held: dict[torch.UntypedStorage, list[tuple[ShardedParam, int]]] = {}
+        for sharded, reference, start in self._given:
+            if (storage := reference()) is not None:
+                held.setdefault(storage, []).append((sharded, start))
+        tensors = [each for each in gc.get_objects() if type(each) is Tensor] if held else []
+        while tensors:
+            tensor = tensors.pop()
+            if torch_private.has_storage(tensor) and not (tensor.requires_grad or tensor.is_nested):
+                for sharded, start in held.get(tensor.untyped_storage(), ()):
+                    if _redirect(tensor, sharded, int(tensor.storage_offset()) - start):
+                        break
+
+    def warn_of_the_rest(self) -> None:
+        """At the first step, by when the set-up's own temporaries are gone."""
+        names = [each.name for each, storage, _ in self._given if storage() is not None and each.param.requires_grad]
+        self._given = []
+        if names:
+            warnings.warn(
+                f"Something other than a plain tensor, such as a NumPy array or another model's parameter, shared the "
+                f"memory of {names[0]} before it was sharded, and is still held. It no longer follows the weight. "
+                "Take it again after sharding, or keep a copy.",
+                stacklevel=1,
+            )
+
+
+def _redirect(view: Tensor, sharded: ShardedParam, offset: int) -> bool:
+    last = offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    if view.dtype != sharded.given_dtype or not view.numel() or not 0 <= offset <= last < sharded.numel:
+        return False
+    if not view.untyped_storage().resizable():  # NumPy or a file may rely on this tensor to keep the memory
+        vars(view)["_lightning_shard_old_memory"] = view.untyped_storage()
+    new: Tensor
+    with torch.inference_mode(False):
+        if sharded.is_wrapped:
+            device = sharded.bucket.mesh.device
+            new = subclass_private.without_memory(ShardedWeight, view.shape, view.stride(), view.dtype, device, offset)
+            vars(view)[VALUES] = sharded.stored
+        else:
+            new = sharded.place.as_strided(view.shape, view.stride(), offset).data
+        subclass_private.become(view, new, type(new))
+    return True

@@ -1,0 +1,155 @@
+"""Settles the writes that the ranks have not made together.
+
+Note [Local writes]
+A write to a sharded tensor is a request. If all ranks make it together, with equal values, it goes into the shards at
+once. Otherwise the rank keeps the new values whole, as it does memory that was assigned to `.data`, or exported. A
+plain parameter is simply written. So no write waits for good, and a rank may swap other weights in and back on its own.
+
+Before a step or a save the ranks compare notes. A parameter that all of them have written takes each rank's piece. One
+that only some have touched must still equal the shards, or it is an error.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from contextlib import AbstractContextManager
+from itertools import compress
+from operator import attrgetter, ne
+
+import torch
+from torch import Tensor
+
+from lightning_shard._compat import torch_private
+from lightning_shard._compat.torch_private import DATA_PTR, VERSION, read_all
+from lightning_shard.engine.comm.mesh import Mesh
+from lightning_shard.engine.params.bucket import Bucket, ShardedParam
+from lightning_shard.engine.params.parameter import WeightValues, point_at_shards
+from lightning_shard.engine.tensor.sharded_tensor import VALUES
+from lightning_shard.errors import RanksDiverged
+from lightning_shard.values import StoredValue
+
+_MEMORY = attrgetter(f"{VALUES}.memory")
+
+
+class LocalWrites:
+    def __init__(self, mesh: Mesh, sharded_params: list[ShardedParam]) -> None:
+        self._mesh = mesh
+        self._all = sharded_params
+        self._plain = [each for each in sharded_params if not each.is_wrapped]
+        self._plain_params = [each.param for each in self._plain]
+        self._wrapped_params = [each.param for each in sharded_params if each.is_wrapped and not each.is_dtensor]
+        self._dtensors = [each for each in sharded_params if each.is_dtensor]
+        self._versions: list[int] = []
+        self._addresses: list[int] = []
+
+    def reset(self) -> None:
+        """Whatever has been written to the plain parameters so far is the same on all ranks. Local."""
+        self._versions = read_all(VERSION, self._plain_params)
+        self._addresses = [0 if each.is_dtensor else each.address for each in self._plain]
+
+    @property
+    def exist(self) -> bool:
+        """Whether this rank may have any. It costs no Python call for each parameter."""
+        return (
+            read_all(VERSION, self._plain_params) != self._versions
+            or read_all(DATA_PTR, self._plain_params) != self._addresses
+            or set(map(type, map(_MEMORY, self._wrapped_params))) - {type(None)} != set()
+            or any(each.memory_elsewhere() is not None for each in self._dtensors)
+        )
+
+    @torch.no_grad()
+    def settle(self, absorb: bool) -> list[tuple[ShardedParam, Tensor]]:
+        """Raises unless the ranks agree. With `absorb`, returns what is to go into the shards now. Collective."""
+        found = [(each, each.memory_elsewhere()) for each in self._all if not each.is_summoned]
+        elsewhere = {each: memory for each, memory in found if memory is not None}
+        edited = set(compress(self._plain, map(ne, read_all(VERSION, self._plain_params), self._versions)))
+        touched = {each for each in edited if not each.is_summoned} | elsewhere.keys()
+        written = {each for each in touched if not _is_only_exported(each)}
+        left_behind = _leave_old_views_behind(elsewhere) if absorb else {}
+        own = [self._mask(touched), self._mask(set(self._all) - written), self._mask(set(left_behind))]
+        any_touched, any_unwritten, any_left = self._mesh.control.union(own, [len(self._all)] * 3)
+        doubtful = self._of_mask(any_touched & any_unwritten)
+        differing = set()
+        for bucket in dict.fromkeys(each.bucket for each in (*doubtful, *self._of_mask(any_left))):
+            with _stored_values(bucket) as flat:
+                for sharded in bucket.sharded_params:
+                    if sharded in left_behind:
+                        left_behind[sharded].memory = sharded.run(flat).clone()
+                    own_values = elsewhere.get(sharded, None if sharded.is_wrapped else sharded.place)
+                    if sharded in doubtful and own_values is not None and _differ(own_values, sharded.view(flat)):
+                        differing.add(sharded)
+        if doubtful:
+            # A plain parameter's shard has this rank's edit already, so there it takes another rank to see a change.
+            changed = {each for each in touched if each in differing or not each.is_wrapped}
+            own = [self._mask(differing), self._mask(doubtful.keys() - changed)]
+            any_differing, any_unchanged = self._mesh.control.union(own, [len(self._all)] * 2)
+            for lone in self._of_mask(any_differing & any_unchanged):
+                raise RanksDiverged(
+                    f"{lone.name} was edited on some ranks only, but each rank keeps a part of it. Edit it on all "
+                    "ranks alike, or enter `with lightning_shard.gathered(model):` on all and edit on rank 0."
+                )
+        self._versions = read_all(VERSION, self._plain_params)
+        return list(elsewhere.items()) if absorb else []
+
+    def _mask(self, chosen: set[ShardedParam]) -> int:
+        return sum(1 << each.index for each in chosen)
+
+    def _of_mask(self, mask: int) -> dict[ShardedParam, None]:
+        return {each: None for each in self._all if mask >> each.index & 1}
+
+
+def checksum(sharded: ShardedParam, values: Tensor) -> list[int]:
+    """Ranks that write different values must each keep their own, since they may go on to average or broadcast them."""
+    if sharded.tensor_parallel or isinstance(values, StoredValue) or values.is_meta:
+        return []
+    raw = sharded.flatten(values).view(torch.int32 if values.itemsize >= 4 else torch.uint8)
+    return torch.stack([raw.sum(dtype=torch.int32), raw[::3].sum(dtype=torch.int32)]).tolist()
+
+
+def return_to_shards(sharded: ShardedParam) -> None:
+    """Once its `memory_elsewhere` has been stored."""
+    if not sharded.is_wrapped and sharded.place.data_ptr() != sharded.address:
+        # Sending a tensor to another process moves its storage into shared memory, and so out of the bucket.
+        sharded.place = sharded.shaped(sharded.bucket.copy_of(sharded))
+        _warn_of_shared_memory()
+    elif sharded.is_wrapped and (memory := sharded.stored.memory) is not None and memory.is_cpu and memory.is_shared():
+        _warn_of_shared_memory()
+    point_at_shards(sharded)
+
+
+def _warn_of_shared_memory() -> None:
+    warnings.warn(
+        "Weights of a sharded model were put into shared memory, as by a multiprocessing queue. The other process "
+        "keeps those values, and does not see later steps. Send it the weights again when it needs new ones.",
+        stacklevel=1,  # one place, so that it is shown once
+    )
+
+
+def _is_assigned(sharded: ShardedParam) -> bool:
+    return getattr(torch_private.local_tensor(sharded.param), VALUES, None) is not sharded.stored
+
+
+def _is_only_exported(sharded: ShardedParam) -> bool:
+    return sharded.is_wrapped and not _is_assigned(sharded) and not sharded.stored.is_written  # type: ignore[attr-defined]
+
+
+def _leave_old_views_behind(elsewhere: dict[ShardedParam, Tensor]) -> dict[ShardedParam, WeightValues]:
+    """Views from before `param.data = ...` keep the old values. Returns those that somebody still holds."""
+    held = {}
+    for sharded in elsewhere:
+        if sharded.is_wrapped and _is_assigned(sharded):
+            old = weakref.ref(sharded.stored)
+            sharded.stored = WeightValues(sharded)
+            if isinstance(values := old(), WeightValues) and values.memory is None:
+                held[sharded] = values
+    return held
+
+
+def _stored_values(bucket: Bucket) -> AbstractContextManager[Tensor]:
+    return bucket.all_gathered(bucket.exact if bucket.key.is_rounded else bucket.copy_shard, bucket.key.given_dtype)
+
+
+def _differ(own: Tensor, stored: Tensor) -> bool:
+    own = own.to(stored)
+    return not bool(((own == stored) | ((own != own) & (stored != stored))).all())

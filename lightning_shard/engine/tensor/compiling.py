@@ -1,0 +1,147 @@
+"""Lets `torch.compile` trace a sharded weight, through torch's protocol for tensor subclasses.
+
+The compiler sees one inner tensor: the copy that the model computes with. Compiled code fetches that attribute before
+each call, which is when a transfer is awaited. In the graph, a cast is that copy, an exact read is a call of the
+operator `lightning_shard::read`, and a write breaks the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_shard._compat import subclass_private
+from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
+from lightning_shard.engine.tensor.values import Values, view_in
+
+ORIGIN = "_lightning_shard_origin"
+_NO_ORIGIN = (None, 0)
+
+
+class CopiedValues(Values):
+    """Values of which this rank has a whole copy to compute with, or can get one. It may be rounded."""
+
+    gives_plain_views = False
+
+    def copy(self) -> Tensor:
+        """It begins its own storage, since a compiled graph takes offsets for constants and serves many weights."""
+        raise NotImplementedError
+
+
+class Buffer(Protocol):
+    """The copies of several tensors, end to end."""
+
+    def values_at(self, offset: int) -> Values: ...
+
+
+def set_origin(tensor: Tensor, buffer: Buffer, offset: int) -> None:
+    """Notes that the tensor's storage holds the buffer's elements from `offset` on. It keeps no model alive."""
+    setattr(tensor.untyped_storage(), ORIGIN, (weakref.ref(buffer), offset))
+
+
+def origin_of(tensor: Tensor) -> tuple[Any, int] | None:
+    """The buffer of a plain tensor whose storage has such a note, and the place of its first element there."""
+    reference, offset = getattr(tensor.untyped_storage(), ORIGIN, _NO_ORIGIN)
+    buffer = reference and reference()
+    return None if buffer is None else (buffer, offset + int(tensor.storage_offset()))
+
+
+def forget_origin(tensor: Tensor) -> None:
+    setattr(tensor.untyped_storage(), ORIGIN, _NO_ORIGIN)
+
+
+class ShardedWeight(ShardedTensor):
+    """A sharded parameter, or a view of one."""
+
+    @property
+    def _lightning_shard_copy(self) -> Tensor:
+        values = self._lightning_shard_values
+        if not isinstance(values, CopiedValues):
+            return values.read()
+        if isinstance(values, _Traced):
+            return values.copy()
+        with subclass_private.outside_transforms():
+            return values.copy()
+
+    @_lightning_shard_copy.setter
+    def _lightning_shard_copy(self, copy: Tensor) -> None:
+        self._lightning_shard_values = _Traced(copy, self.dtype)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_lightning_shard_copy"], (self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> ShardedWeight:
+        copy, (dtype, offset) = inner["_lightning_shard_copy"], context
+        tensor = subclass_private.without_memory(ShardedWeight, shape, strides, dtype, copy.device, offset)
+        # A view that outlives a graph break comes back here with the real copy.
+        found = _values_behind(copy) if type(copy) is Tensor and not copy.is_meta else None
+        tensor._lightning_shard_values = found or _Traced(copy, dtype)
+        return tensor
+
+
+@functools.cache
+def assign_in_place_of_swaps() -> None:
+    """Keeps `module.to(...)` and parametrisations from taking a sharded parameter out of training.
+
+    torch assigns to a parameter's `.data`, but one that it can trace it swaps for a new tensor, with no hook for that.
+    """
+    swap = torch.utils.swap_tensors
+
+    @functools.wraps(swap)
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        if not isinstance(t1, ShardedTensor):
+            swap(t1, t2)
+        elif t1 is not t2:
+            t1.data = t2
+
+    torch.utils.swap_tensors = swap_tensors
+
+
+class _Traced(CopiedValues):
+    def __init__(self, copy: Tensor, dtype: torch.dtype) -> None:
+        super().__init__("a traced weight", None)
+        self._copy = copy
+        self._dtype = dtype
+
+    def copy(self) -> Tensor:
+        return self._copy
+
+    def read(self) -> Tensor:
+        return self._copy if self._copy.dtype == self._dtype else _read(self._copy)
+
+    def cast(self, view: Tensor, dtype: torch.dtype) -> Tensor | None:
+        if dtype != self._copy.dtype or view.dtype != self._dtype:
+            return None
+        return view_in(self._copy, view).clone()  # the compiler drops this, unless the result is edited or returned
+
+    def begin_write(self, overwrites: bool) -> Tensor:
+        if type(self._copy) is Tensor and not self._copy.is_meta:  # real memory that the user has assigned
+            return self._copy
+        raise subclass_private.CannotTrace(torch.ops.aten.copy_.default)
+
+
+def _values_behind(copy: Tensor) -> Values | None:
+    origin = origin_of(copy)
+    return None if origin is None else origin[0].values_at(origin[1])
+
+
+@torch.library.custom_op("lightning_shard::read", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _read(copy: Tensor) -> Tensor:
+    """The exact values of which this is the half copy."""
+    values = _values_behind(copy)
+    if values is None:
+        raise RuntimeError(
+            "Compiled code reads the exact values of a weight whose half copy it has moved, as `save_on_cpu` does. "
+            "Name the weight's module in keep_fp32."
+        )
+    return values.read().clone()
+
+
+@_read.register_fake
+def _read_fake(copy: Tensor) -> Tensor:
+    return torch.empty_like(copy, dtype=torch.float32)
