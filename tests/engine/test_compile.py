@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 from lightning_shard import full_state_dict, shard_optimizer
-from lightning_shard.engine.engine import engine_of
+from lightning_shard.engine.params.bucket import sharded_param_of
 from tests import ranks
 from tests.engine.side_by_side import naming
 from tests.marks import slow_except
@@ -114,8 +114,7 @@ def train_checkpointed(stage, how, backend, in_place=False):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             with torch.autocast("cpu"):
                 found.append(loss(step))
-            units = engine_of(model).weights.gatherer.units
-            assert sum(unit.is_gathered for unit in units) <= 3
+            assert stage < 3 or sharded_param_of(next(blocks[0].parameters())).bucket.weights is None
             found[-1].backward()
         optimizer.step()
         optimizer.zero_grad()
