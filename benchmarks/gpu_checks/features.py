@@ -69,6 +69,8 @@ def compilation(device: torch.device) -> Iterator[Check]:
     backend = compile_backend(device)
     for stage in (2, 3):
         yield f"Backend {backend}, stage {stage}, bf16", partial(compiled, device, "bf16", stage, backend)
+    for stage in (2, 3) if is_real_gpu(device) else ():
+        yield f"Blocks as CUDA graphs, stage {stage}, bf16", partial(as_cuda_graphs, device, "bf16", stage)
 
 
 def resume(device: torch.device, dtype: str, saved_at: int, resumed_at: int, options: dict[str, Any]) -> dict:
@@ -258,3 +260,16 @@ def compiled(device: torch.device, dtype: str, stage: int, backend: str) -> dict
     training.train(torch.compile(model, backend=counting_backend), optimizer, batches(device, dist.get_rank()), dtype)
     row = {"graphs": len(graphs), **compare(full_state_dict(model), expected, start, dtype)}
     return row if graphs else {**row, "error": "Nothing was compiled."}
+
+
+def as_cuda_graphs(device: torch.device, dtype: str, stage: int) -> dict:
+    model = workload(device).build()
+    expected, start = reference(model, device, dtype)
+    torch.compiler.reset()
+    for block in model.blocks:
+        block.compile(mode="reduce-overhead", fullgraph=True)
+    optimizer = training.shard(model, device, dtype, stage)
+    for tokens in batches(device, dist.get_rank()):
+        torch.compiler.cudagraph_mark_step_begin()
+        training.train(model, optimizer, [tokens], dtype)
+    return compare(full_state_dict(model), expected, start, dtype)

@@ -25,6 +25,10 @@ def checks(device: torch.device) -> Iterator[Check]:
     yield "A forward pass on rank 0 alone, stage 3", partial(habit, device, 3, _SamplesOnRankZero)
     yield "Rank 0 keeps a weight, stage 3", partial(habit, device, 3, _KeepsAWeightOnRankZero)
     for stage in (2, 3):
+        yield (
+            f"Rank 0 reads while the others wait in a barrier, stage {stage}",
+            partial(habit, device, stage, _ReadsAlone),
+        )
         yield f"Each rank skips other layers, stage {stage}", partial(layer_drop, device, stage)
 
 
@@ -49,6 +53,23 @@ class _KeepsAWeightOnRankZero(Module):
     def on_train_batch_start(self, tokens: Tensor, index: int) -> None:
         if self.global_rank == 0:
             self.kept = self.model.blocks[0].up.weight.detach()
+
+
+class _ReadsAlone(Module):
+    """What rank 0 fetches from the others' servers must equal what all ranks gather together."""
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        alone = self._read(optimizer) if self.global_rank == 0 else None
+        dist.barrier()
+        together = self._read(optimizer)
+        if alone is not None:
+            torch.testing.assert_close(alone, together, rtol=0, atol=0)
+
+    def _read(self, optimizer: torch.optim.Optimizer) -> list:
+        with torch.no_grad(), training.autocast(self.device, _DTYPE):
+            loss = self.model(batches(self.device, 0, 1)[0])
+        grads = [param.grad.clone() for param in self.parameters()]
+        return [loss, training.weights_of(self.model), grads, optimizer.state_dict()["state"]]
 
 
 class _DropsLayers(nn.Module):
