@@ -3,9 +3,11 @@
 from lightning_shard.description import describe
 from lightning_shard.engine.api import shard_optimizer
 from lightning_shard.engine.params.state_dict import full_state_dict, gathered
+from lightning_shard.engine.params.unsharding import unsharded
 from lightning_shard.errors import CheckpointError, KernelFallbackWarning, RankFailure, RanksDiverged
 from lightning_shard.hub.loading import from_pretrained, load_pretrained
 from lightning_shard.hub.saving import save_pretrained
+from lightning_shard.hub.streaming import stream_weights
 from lightning_shard.kernels.linear_grad import fused_linear_param_grad_add
 from lightning_shard.meta_init.materializer import recording as record_init
 from lightning_shard.optim.lamb import DistributedFusedLamb
@@ -37,6 +39,8 @@ __all__ = [
     "record_init",
     "save_pretrained",
     "shard_optimizer",
+    "stream_weights",
+    "unsharded",
 ]
 
 registry.register()

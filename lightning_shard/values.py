@@ -157,6 +157,10 @@ def read_box(source: Tensor, corner: Index, size: Index) -> Tensor:
     return source[tuple(slice(start, start + length) for start, length in zip(corner, size, strict=True))]
 
 
+def whole(source: Tensor) -> Tensor:
+    return source.whole() if isinstance(source, StoredValue) else source
+
+
 def fill_box(source: Tensor, corner: Index, into: Tensor) -> None:
     """Copies the box of `source` that begins at `corner` and has the shape of `into`."""
     if not isinstance(source, StoredValue):

@@ -158,7 +158,8 @@ def as_on_the_hub(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor
 
 def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> list[str]:
     """Patterns for the weights that stay in fp32 when the model is loaded in `dtype`."""
-    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else ()
+    return [pattern.replace("*", ".*") for pattern in plan]
 
 
 def apply_tensor_parallel_plan(model: Any, mesh: Any, mesh_manager: object) -> None:

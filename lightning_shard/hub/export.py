@@ -39,7 +39,7 @@ from lightning_shard.hub.safetensors_files import (
     stale_files,
     write_folder,
 )
-from lightning_shard.values import Index, StoredValue, announced, read_box
+from lightning_shard.values import Index, StoredValue, announced, read_box, whole
 
 _KEPT_WITH_WEIGHTS = ("epoch", "global_step", "pytorch-lightning_version", "hparams_name", "hyper_parameters", peft.KEY)
 # Where a checkpoint with an average of the weights in "state_dict" has the trained ones, and the rest of the average.
@@ -115,9 +115,9 @@ def _save_verified(
         if not isinstance(node, Tensor):
             return node
         if keys[0] != "state_dict":
-            return _whole(node)
+            return whole(node)
         if tie_key(node) not in loaded:
-            loaded[tie_key(node)] = cast(_whole(node), dtype, dotted(keys[1:]))
+            loaded[tie_key(node)] = cast(whole(node), dtype, dotted(keys[1:]))
         return loaded[tie_key(node)]
 
     stored = [(value, (0,) * value.ndim, value.shape) for _, value in nodes_of(checkpoint, StoredValue)]
@@ -196,7 +196,7 @@ def export_safetensors(
         exported.files = [folder / name for name in (*groups, *texts, *([INDEX] if len(groups) > 1 else []))]
         stale = [] if is_one_file else stale_files(folder, groups, also={peft.WEIGHTS, peft.CONFIG} - texts.keys())
         _refuse_to_overwrite([*exported.files, *stale], overwrite)
-        write_folder(folder, groups, lambda name: cast(_whole(tensors[name]), dtype, name), texts)
+        write_folder(folder, groups, lambda name: cast(whole(tensors[name]), dtype, name), texts)
         for file in stale:
             file.remove()
     return exported
@@ -328,10 +328,6 @@ def _renamed(weights: Mapping[str, Any], names: dict[str, str], prefix: str) -> 
         kept = {path[len(prefix) :]: version for path, version in versions.items() if f"{path}.".startswith(prefix)}
         set_module_versions(renamed, kept)
     return renamed
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.whole() if isinstance(tensor, StoredValue) else tensor
 
 
 def _refuse_to_cast_quantised(weights: Mapping[Any, Any], dtype: torch.dtype | None, source: Location) -> None:

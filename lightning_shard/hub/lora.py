@@ -33,7 +33,6 @@ _OF_ADAPTER = re.compile(rf"(?P<layer>.*)\.(?P<part>{_PARTS})\.(?P<adapter>[^.]+
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
 # With these settings a layer computes something other than its weight plus a scaled product.
 _NOT_MERGEABLE = ("target_parameters", "layer_replication", "alora_invocation_tokens", "trainable_token_indices")
-_KEEP = "Pass --lora keep to write the keys as they are."
 
 
 def record(module: nn.Module) -> dict[str, Any]:
@@ -60,17 +59,29 @@ def has_adapters(names: Iterable[str]) -> bool:
 
 
 class Lora:
-    """`weights` have had `prefix` taken from their keys. `config` names an adapter_config.json, or its folder."""
+    """`weights` have had `prefix` taken from their keys. `config` names an adapter_config.json, or its folder.
+
+    `option` spells the caller's choice between "merge", "adapter" and "keep", for the remedies in errors.
+    """
 
     def __init__(
-        self, weights: Mapping[str, Tensor], prefix: str, recorded: Any, config: PathLike | None, label: object
+        self,
+        weights: Mapping[str, Tensor],
+        prefix: str,
+        recorded: Any,
+        config: PathLike | None,
+        label: object,
+        option: str = "--lora {}",
     ) -> None:
+        self.scales: dict[str, float] = {}  # by layer, in place of those that follow from the settings
         self._label = label
+        self._adapter_remedy = f"Pass {option.format('adapter')}."
+        keep_remedy = f"Pass {option.format('keep')} to get the keys as they are."
         found = [match for name in weights if (match := _OF_ADAPTER.fullmatch(name))]
         adapters = list(dict.fromkeys(match["adapter"] for match in found))
         if len(adapters) != 1 or all(match["part"] == "modules_to_save" for match in found):
             raise CheckpointError(
-                f"{label} does not hold exactly one LoRA adapter ({some(adapters) or 'none'}). {_KEEP}"
+                f"{label} does not hold exactly one LoRA adapter ({some(adapters) or 'none'}). {keep_remedy}"
             )
         before, root, _ = found[0].string.partition(ROOT)
         root = before + root if root else ""
@@ -85,9 +96,9 @@ class Lora:
             name.replace(COMPILED_PREFIX, "").removeprefix(prefix + root)
             for name in (recorded or {}).get("trained", ())
         }
-        self.settings = _settings(recorded, prefix + found[0].string, adapters[0], config, label)
+        self.settings = _settings(recorded, prefix + found[0].string, adapters[0], config, label, keep_remedy)
         if unknown := [name for name in self._weights if adapters[0] in name.split(".") and name not in self._parts]:
-            raise CheckpointError(f"{label} holds {some(unknown, 3)}, which is not plain LoRA. {_KEEP}")
+            raise CheckpointError(f"{label} holds {some(unknown, 3)}, which is not plain LoRA. {keep_remedy}")
         self._layers: dict[str, dict[str, Tensor]] = {}
         for name, match in self._parts.items():
             if match["part"] != "modules_to_save":
@@ -118,7 +129,7 @@ class Lora:
         ]
         if odd := [key for key in (*_NOT_MERGEABLE, *variants) if self.settings.get(key)]:
             raise CheckpointError(
-                f"The adapter in {self._label} cannot be merged here, because of {some(odd)}. Pass --lora adapter."
+                f"The adapter in {self._label} cannot be merged here, because of {some(odd)}. {self._adapter_remedy}"
             )
         base = {_WRAPPED.sub("", name): value for name, value in self._weights.items() if name not in self._parts}
         merged = dict(base)
@@ -130,7 +141,7 @@ class Lora:
             for kind, merge in needed.items():
                 if (old := base.get(f"{layer}.{kind}")) is None or not old.is_floating_point() or old.itemsize == 1:
                     raise CheckpointError(
-                        f"{self._label} holds no unquantised {layer}.{kind} to merge into. Pass --lora adapter."
+                        f"{self._label} holds no unquantised {layer}.{kind} to merge into. {self._adapter_remedy}"
                     )
                 merged[f"{layer}.{kind}"] = _computed(old, partial(merge, layer, old))
         uses = Counter(map(id, base.values()))
@@ -167,6 +178,8 @@ class Lora:
         )
 
     def _scale(self, layer: str) -> float:
+        if layer in self.scales:
+            return self.scales[layer]
         rank = self._factors(layer)[0].shape[0]
         return self._setting("lora_alpha", "alpha_pattern", layer) / (
             math.sqrt(rank) if self.settings.get("use_rslora") else rank
@@ -183,7 +196,7 @@ class Lora:
         weight = _exact(base).t() if is_turned else _exact(base).flatten(1)
         if weight.shape != change.shape:
             raise CheckpointError(
-                f"The adapter of {layer} in {self._label} does not fit its weight. Pass --lora adapter."
+                f"The adapter of {layer} in {self._label} does not fit its weight. {self._adapter_remedy}"
             )
         weight = weight + change
         if (magnitude := self._layers[layer].get("lora_magnitude_vector.weight")) is not None:
@@ -202,7 +215,9 @@ def _computed(like: Tensor, compute: Any) -> StoredValue:
     return StoredValue(like.shape, like.dtype, lambda corner, size: read_box(compute().to(like.dtype), corner, size))
 
 
-def _settings(recorded: Any, key: str, adapter: str, config: PathLike | None, label: object) -> dict[str, Any]:
+def _settings(
+    recorded: Any, key: str, adapter: str, config: PathLike | None, label: object, remedy: str
+) -> dict[str, Any]:
     """`key` is one of the adapter's, and tells which of several models is meant."""
     if config is not None:
         file = Path(config).expanduser()
@@ -220,11 +235,11 @@ def _settings(recorded: Any, key: str, adapter: str, config: PathLike | None, la
         if not texts:
             raise CheckpointError(
                 f"{label} holds a LoRA adapter, but not its settings. Write them with "
-                f"LoraConfig(...).save_pretrained(FOLDER), and pass --adapter-config FOLDER. Or: {_KEEP}"
+                f"LoraConfig(...).save_pretrained(FOLDER), and pass --adapter-config FOLDER. Or: {remedy}"
             )
         settings = json.loads(texts[-1])
     if not isinstance(settings, dict) or settings.get("peft_type") != "LORA":
-        raise CheckpointError(f"{label} does not describe a LoRA adapter: its peft_type is not LORA. {_KEEP}")
+        raise CheckpointError(f"{label} does not describe a LoRA adapter: its peft_type is not LORA. {remedy}")
     for name, kinds in (("r", [int]), ("lora_alpha", [int, float]), ("lora_dropout", [int, float])):
         value: Any = settings.get(name, 0 if name == "lora_dropout" else None)
         if type(value) not in kinds or not math.isfinite(value):

@@ -1,4 +1,4 @@
-"""Pretrained weights, saved folders and random state, with the model on a device."""
+"""Pretrained weights, saved folders, rollouts and random state, with the model on a device."""
 
 from pathlib import Path
 
@@ -8,10 +8,13 @@ import transformers as hf
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_shard import from_pretrained, save_pretrained
+from tests import ranks
 from tests.accelerator.test_lightning import rank_and_world, run, trainer
 from tests.checkpoint.test_rank_state import BATCHES, Noisy, Stream
 from tests.hub.families import write
+from tests.hub.test_rollouts import gather_one_by_one, generate_between_steps
 from tests.hub.test_sharded import Tuned, assert_trained, tokens
+from tests.marks import slow_except
 from tests.training import loader, strategy
 
 
@@ -44,3 +47,8 @@ def _resumed():
 def test_a_run_with_dropout_resumes_in_mid_epoch():
     """The simulated device draws from the CPU's generator, so this shows the calls, and not a second stream."""
     run(2, _resumed)
+
+
+@pytest.mark.parametrize("rollout", slow_except([gather_one_by_one], [gather_one_by_one, generate_between_steps]))
+def test_rollouts(rollout):
+    ranks.run_simulated(2, rollout, 3, "cuda")

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from lightning_shard import CheckpointError, from_pretrained, save_pretrained, shard_optimizer
 from lightning_shard.checkpoint import ranges
 from lightning_shard.fabric import GroupShardedStrategy as FabricStrategy
-from lightning_shard.hub import saving
+from lightning_shard.hub import model_weights
 from tests import ranks
 from tests.checkpoint.support import assert_same, disk_limit, listing
 from tests.hub.families import DECODER, tensors_of, weights_in, write
@@ -78,7 +78,7 @@ def _experts(hub):
     total = sum(value.nbytes for value in weights_in(hub).values())
     assert sum(len(call.args[2]) for call in read.call_args_list) / total == pytest.approx(1 / 2, abs=0.05)
 
-    with mock.patch.object(saving, "collect", wraps=saving.collect) as collect:
+    with mock.patch.object(model_weights, "collect", wraps=model_weights.collect) as collect:
         save_pretrained(model, "out")
     gathered = [sum(param.nbytes for param in call.args[0].parameters()) for call in collect.call_args_list]
     assert max(gathered) < 0.7 * total and sum(gathered) < 1.2 * total

@@ -10,8 +10,9 @@ from torch import Tensor
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.values import ShardedValue
 
-# Whole on every rank's host; whole on rank 0's, with stand-ins of no size elsewhere; or as a `ShardedValue`.
-Form = Literal["everywhere", "rank 0", "sharded"]
+# Whole on every rank's host; whole on every rank's device; whole on rank 0's host, with stand-ins of no size elsewhere;
+# or as a `ShardedValue`.
+Form = Literal["everywhere", "devices", "rank 0", "sharded"]
 
 
 def deliver(
@@ -20,12 +21,13 @@ def deliver(
     """The whole values of some of a bucket's parameters, from this rank's `shard` of them. Collective."""
     if form == "sharded":
         return [sharded_value(sharded, sharded.piece_of(shard), dtype) for sharded in sharded_params]
-    wanted = form == "everywhere" or bucket.mesh.network.rank == 0
+    wanted = form != "rank 0" or bucket.mesh.network.rank == 0
+    device = bucket.mesh.device if form == "devices" else "cpu"
     values = []
     with bucket.all_gathered(shard) as flat:
         for sharded in sharded_params:
             full = sharded.full_value(sharded.view(flat))
-            values.append(full.to("cpu", dtype, copy=True) if wanted else stand_in(sharded.global_shape, dtype))
+            values.append(full.to(device, dtype, copy=True) if wanted else stand_in(sharded.global_shape, dtype))
     return values
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -84,6 +85,21 @@ class Gatherer:
                 bucket.ready_on = None
             if unit.is_gathered and (self._settings.reshard_after_forward or torch_private.in_backward()):
                 self._idle[unit] = None
+
+    @contextlib.contextmanager
+    def holding(self, indices: Sequence[int]) -> Iterator[None]:
+        """Gathers these units, and keeps them as if they were in forward. All ranks must be here."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.end_pass)
+            for unit in map(self.units.__getitem__, indices):
+                unit.forwards += 1
+                stack.callback(self.end_forward, unit)
+                self._idle.pop(unit, None)
+                self._all_gather(unit.index)
+                unit.wait()
+                for bucket in unit.buckets:
+                    bucket.ready_on = self._streams.current_id()
+            yield
 
     def await_unit(self, sharded: ShardedParam) -> None:
         """For any use of a parameter but that by its own unit's forward, on the stream on which that began."""

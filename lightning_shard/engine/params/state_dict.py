@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -13,11 +13,14 @@ from torch.distributed.tensor import DTensor
 from lightning_shard._compat import torch_private
 from lightning_shard._compat.module_private import own_buffers
 from lightning_shard.engine.comm import collectives
+from lightning_shard.engine.comm.collectives import Shards
 from lightning_shard.engine.params import parameter, quantised
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam, sharded_param_of
 from lightning_shard.engine.params.delivery import Form, deliver
 from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
 from lightning_shard.values import StoredValue
+
+_BUCKETS_COMPARED = 2  # a layer's small and large parameters
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -42,18 +45,23 @@ def collect(
     form: Form,
     shards: Mapping[Bucket, Tensor] | None = None,
     replacements: Mapping[int, Tensor] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> dict[str, Any]:
     """The model's own `state_dict`, with its hooks and overrides, run over the exact values. Collective.
 
     `shards` take the place of the buckets' own, and `replacements` that of the unsharded tensors with those ids.
+    With a half `dtype`, wider shards are cast to it before they travel.
     """
     values = dict(replacements or {})
     params = quantised.with_carriers(model)
     for bucket, sharded_params in _by_bucket(params, "a state_dict of the whole model").items():
         shard = shards[bucket] if shards and bucket in shards else bucket.current_shard(widen=form != "sharded")
-        for sharded, value in zip(
-            sharded_params, deliver(bucket, shard, sharded_params, form, bucket.key.saved_dtype), strict=True
-        ):
+        saved_dtype = bucket.key.saved_dtype
+        if dtype is not None and shard.is_floating_point() and shard.itemsize > dtype.itemsize:
+            shard = shard.to(dtype)
+            saved_dtype = dtype
+        delivered = deliver(bucket, shard, sharded_params, form, saved_dtype)
+        for sharded, value in zip(sharded_params, delivered, strict=True):
             values[id(sharded.param)] = nn.Parameter(value, sharded.param.requires_grad)
     with contextlib.ExitStack() as stack:
         for module in model.modules():
@@ -82,29 +90,69 @@ def gathered(model: nn.Module | Tensor | Iterable[Tensor]) -> Iterator[None]:
     given = dict.fromkeys(quantised.with_carriers([model] if isinstance(model, Tensor) else model))
     params = [p for p in given if (sharded := sharded_param_of(p)) and not sharded.is_summoned]
     by_bucket = _by_bucket(params, "gathered()")
+    # A few parameters are kept twice. That shows whether they were only read, and then nothing travels back.
+    originals: dict[ShardedParam, Tensor] = {}
     with contextlib.ExitStack() as stack:
         with torch.inference_mode(False), torch.no_grad():
             for bucket, chosen in by_bucket.items():
-                with bucket.all_gathered(bucket.current_shard()) as flat:
-                    for sharded in chosen:
-                        whole = sharded.view(flat).to(bucket.key.saved_dtype, copy=True)
-                        stack.enter_context(parameter.summoned(sharded, whole))
+                for sharded, exact in _all_gather_span(bucket, chosen).items():
+                    stack.enter_context(parameter.summoned(sharded, exact.to(bucket.key.saved_dtype, copy=True)))
+                    if len(by_bucket) <= _BUCKETS_COMPARED:
+                        originals[sharded] = exact
         yield
         values = {param: torch_private.local_tensor(param).detach() for param in params}
         _by_bucket(params, "the end of gathered()")
     with torch.no_grad():
         for bucket, chosen in by_bucket.items():
-            flat = bucket.context.device_pool.take(bucket.size, bucket.key.saved_dtype)
-            for sharded in chosen:
-                sharded.view(flat).copy_(values.pop(sharded.param))
-            collectives.broadcast(bucket.mesh, flat, bucket.holder_axes)
-            weights = chosen[0].source
-            with weights.changing([bucket]):
-                for sharded in chosen:
-                    if (memory := sharded.memory_elsewhere()) is None:
-                        weights.store(sharded, sharded.view(flat))
-                    else:
-                        memory.copy_(sharded.view(flat))
+            taken = {sharded: values.pop(sharded.param) for sharded in chosen}
+            if not originals or _is_edited(bucket, taken, originals):
+                _store_from_first_rank(bucket, taken)
+
+
+def _span_buffer(
+    bucket: Bucket, chosen: Collection[ShardedParam], dtype: torch.dtype
+) -> tuple[range, Tensor, dict[ShardedParam, Tensor]]:
+    """The part of the bucket in which these parameters lie, a buffer for that part, and their views of it."""
+    span = range(min(each.slot.offset for each in chosen), max(each.slot.offset + each.numel for each in chosen))
+    if len(chosen) == len(bucket.sharded_params):
+        span = range(bucket.size)  # with its padding the shards are equal, which takes one collective
+    flat = bucket.context.device_pool.take(len(span), dtype)
+    return span, flat, {each: each.shaped(flat[each.slot.offset - span.start :]) for each in chosen}
+
+
+def _all_gather_span(bucket: Bucket, chosen: list[ShardedParam]) -> dict[ShardedParam, Tensor]:
+    """The exact values. Collective."""
+    shard = bucket.current_shard()
+    span, flat, views = _span_buffer(bucket, chosen, shard.dtype)
+    bounds = [min(max(bound - span.start, 0), len(span)) for bound in bucket.layout.bounds]
+    own = Shards(flat, bounds, bucket.mesh.shard).own
+    own.copy_(shard[max(span.start - bucket.own.start, 0) :][: len(own)])
+    collectives.all_gather(bucket.mesh, Shards.of_bytes(flat, bounds, bucket.mesh.shard), bucket.name).wait()
+    return views
+
+
+def _is_edited(bucket: Bucket, values: dict[ShardedParam, Tensor], originals: dict[ShardedParam, Tensor]) -> bool:
+    """On a rank whose values count. Collective."""
+    is_edited = bucket.mesh.is_first(bucket.holder_axes) and not all(
+        torch.equal(value.to(bucket.mesh.device), originals[sharded].to(bucket.key.saved_dtype))
+        for sharded, value in values.items()
+    )
+    return bool(bucket.mesh.control.union([is_edited], [1])[0])
+
+
+def _store_from_first_rank(bucket: Bucket, values: dict[ShardedParam, Tensor]) -> None:
+    """Collective."""
+    _, flat, views = _span_buffer(bucket, values, bucket.key.saved_dtype)
+    for sharded, view in views.items():
+        view.copy_(values[sharded])
+    collectives.broadcast(bucket.mesh, flat, bucket.holder_axes)
+    weights = bucket.sharded_params[0].source
+    with weights.changing([bucket]):
+        for sharded, view in views.items():
+            if (memory := sharded.memory_elsewhere()) is None:
+                weights.store(sharded, view)
+            else:
+                memory.copy_(view)
 
 
 def _by_bucket(params: Iterable[Tensor], label: str) -> dict[Bucket, list[ShardedParam]]:
