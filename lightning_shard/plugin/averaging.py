@@ -28,6 +28,7 @@ else:
     _EMAWeightAveraging = object
 
 _PREFIX, _COUNT = "module.", "n_averaged"  # the keys of an `AveragedModel`
+_IS_SWAPPED = "_lightning_shard_is_swapped"  # on a callback, while its average and the model have changed places
 
 
 class ShardedAveragedModel(Transient):
@@ -167,6 +168,15 @@ def start_averages(trainer: Trainer) -> None:
         sharded.average.follow_layout()
 
 
+def with_average_in_its_place(checkpoint: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+    """During validation the model has the average, so Lightning saves each of the two under the other's key."""
+    is_swapped = any(vars(callback).get(_IS_SWAPPED) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    if not is_swapped or "current_model_state" not in checkpoint:
+        return checkpoint
+    exchanged = {"state_dict": checkpoint["current_model_state"], "current_model_state": checkpoint["state_dict"]}
+    return checkpoint | exchanged
+
+
 def _can_be_sharded(callback: Any) -> bool:
     """Not if code of the user's may need whole tensors: an averaging function, or a subclass's method."""
     known = {*counterpart(EMAWeightAveraging, callback).__mro__, ShardedEMAMixin}
@@ -185,6 +195,8 @@ def _give_sharded_average(callback: Any, model: nn.Module) -> ShardedAveragedMod
 
 
 def _set_up(callback: Any, original: Any, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    if stage == "fit":
+        vars(callback).pop(_IS_SWAPPED, None)  # a fit starts a new average
     if stage == "fit" and _can_be_sharded(callback):
         original(trainer, pl_module, "")  # Lightning's own copies the model only for a fit
         _give_sharded_average(callback, pl_module)
@@ -223,3 +235,5 @@ def _apply(callback: Any, swap: bool, original: Any, module: LightningModule) ->
     else:
         with gathered(module):
             original(module)
+    if swap:
+        vars(callback)[_IS_SWAPPED] = not vars(callback).get(_IS_SWAPPED)

@@ -25,6 +25,7 @@ from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.engine.engine import Engine
 from lightning_shard.hub import lora
 from lightning_shard.plugin import lightning_private, plateau, rank_state, report, resuming
+from lightning_shard.plugin.averaging import with_average_in_its_place
 from lightning_shard.plugin.checkpoint_files import CheckpointFiles
 from lightning_shard.plugin.checkpoint_io import gather_on_rank_zero, keep_last_link_whole, start_background_writer
 from lightning_shard.plugin.namespaces import is_a
@@ -100,6 +101,7 @@ class TrainerCheckpointing(CheckpointFiles):
             checkpoint = {**checkpoint, **lora.record(self.lightning_module)}
         trainer = lightning_private.trainer_of(self.lightning_module)
         if trainer is not None and "optimizer_states" in checkpoint:
+            checkpoint = with_average_in_its_place(checkpoint, trainer)
             checkpoint = {**checkpoint, rank_state.KEY: self._gather_rank_states(trainer)}
             checkpoint[parameter_names.KEY] = parameter_names.record(self._module, self.optimizers)
         # After an exception, and before SLURM requeues the job, the process may end at any moment.

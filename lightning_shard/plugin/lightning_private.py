@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
@@ -167,16 +167,9 @@ def folder_of(callback: Any, trainer: Trainer) -> Any:
     return callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
 
 
-@contextlib.contextmanager
-def trained_weights_swapped_back(trainer: Trainer) -> Iterator[None]:
-    """During a validation, `WeightAveraging` has swapped its average with the weights, and would save them so."""
-    callbacks = cast(Any, trainer).callbacks if trainer.validating or trainer.sanity_checking else ()
-    swapped = [each for each in callbacks if is_a(each, WeightAveraging) and each._average_model is not None]
-    for callback in reversed(swapped):
-        callback._swap_models(trainer.lightning_module)
-    yield
-    for callback in swapped:
-        callback._swap_models(trainer.lightning_module)
+def stop_computing_epoch_metrics(trainer: Trainer) -> None:
+    """For the rest of the run, reading `callback_metrics` reduces nothing over the ranks, as within a batch."""
+    trainer._logger_connector._first_loop_iter = False
 
 
 def averaging_arguments(callback: WeightAveraging) -> tuple[Any, bool, dict[str, Any]]:

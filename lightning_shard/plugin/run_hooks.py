@@ -110,8 +110,7 @@ class RunHooks:
     def _meet_in_evaluation(self, place: str, news: int) -> int:
         news = self._control.rendezvous(place, _REQUEUE if self._signal == _REQUEUE else news)
         if news == _REQUEUE:
-            with lightning_private.trained_weights_swapped_back(self._trainer):
-                self._requeue()
+            self._requeue()
         return news
 
     def _requeue(self) -> None:
@@ -147,6 +146,8 @@ class RunHooks:
     def _save_if_all_can(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         interrupted = self._engine.weights.state is not WeightsState.INTACT
         if self._control.recover() and not any(self._control.all_gather_object(interrupted)):
+            # The save reads the metrics. A rank that had come to the end of its loop would reduce them alone.
+            lightning_private.stop_computing_epoch_metrics(self._trainer)
             original(*args, **kwargs)
         else:
             rank_zero_warn("save_on_exception saved nothing: a rank is gone, or stopped in the middle of an update.")

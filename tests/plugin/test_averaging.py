@@ -3,17 +3,18 @@
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import Checkpoint, EMAWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import Checkpoint, EMAWeightAveraging, ModelCheckpoint, WeightAveraging
 from torch.distributed.device_mesh import init_device_mesh
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 from benchmarks.scale_measure import live_storages
-from lightning_shard import ShardedEMA, full_state_dict, gathered, shard_optimizer
+from lightning_shard import RankFailure, ShardedEMA, full_state_dict, gathered, shard_optimizer
 from lightning_shard.checkpoint.loading import load_checkpoint
 from tests import ranks
 from tests.engine.side_by_side import on_ranks
 from tests.engine.test_tensor_parallel import build, parallelize
+from tests.marks import slow_except
 from tests.plugin.habits import EXACT, Whole, against_ddp, fit, on, weights, with_batch_norm
 from tests.training import STAGES, Net, batch, loss_of, sgd, small, strategy
 
@@ -138,6 +139,42 @@ def in_folder(folder, function, *args):
 def test_a_meta_model_is_averaged_and_resumed_on_other_ranks(tmp_path, kind, make):
     average, masters = ranks.run(2, in_folder, tmp_path, save_and_continue, kind, make)[0]
     ranks.run(3, resume, tmp_path / f"{kind}.ckpt", make, average, masters)
+
+
+def fail_in_validation(hook, kind):
+    masters = []
+
+    def fail(module):
+        if module.global_rank == 1:
+            raise MemoryError
+
+    record = on(on_train_batch_end=lambda module: masters.append(full_state_dict(module)))
+    keeper = ModelCheckpoint(hook, "saved", save_top_k=0, save_on_exception=True)
+    callbacks = [ShardedEMA(decay=0.9), record, on(**{hook: fail}), keeper]
+    with pytest.raises((MemoryError, RankFailure)):
+        fit(strategy(2, checkpoint_format=kind), callbacks=callbacks, enable_checkpointing=True)
+    checkpoint = load_checkpoint(f"{hook}/saved.ckpt")
+    average = moved(moved(masters[0], masters[1]), masters[2])
+    assert_close({name: value.clone() for name, value in checkpoint["state_dict"].items()}, average, **TIGHT)
+    assert_close(
+        {name: value.clone() for name, value in checkpoint["current_model_state"].items()}, masters[2], **EXACT
+    )
+
+
+@pytest.mark.parametrize(
+    ("hook", "kind"),
+    slow_except(
+        [("on_validation_batch_end", "full")],
+        [
+            ("on_validation_start", "full"),  # before the average is swapped in
+            ("on_validation_batch_end", "full"),
+            ("on_validation_batch_end", "sharded"),
+            ("on_validation_end", "full"),  # after it is swapped out
+        ],
+    ),
+)
+def test_a_save_on_exception_in_validation_keeps_the_average_and_the_model_apart(hook, kind):
+    ranks.run(2, fail_in_validation, hook, kind)
 
 
 def averaged_late(chosen):
