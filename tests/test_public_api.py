@@ -1,11 +1,14 @@
-"""The strategy names keep their meaning, and a default that is written in several places is the same in all."""
+"""The strategy names keep their meaning, senseless values are refused, and all signatures have the same defaults."""
 
 import inspect
 from collections import defaultdict
+from datetime import timedelta
+from functools import partial
 
+import pytest
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_shard import GroupShardedPrecision, GroupShardedStrategy, plan, shard_optimizer
+from lightning_shard import GroupShardedPrecision, GroupShardedStrategy, ShardedEMA, from_pretrained, plan, shard_optimizer
 from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
 
@@ -18,6 +21,24 @@ def test_the_strategy_names_keep_their_meaning():
         for suffix, arguments in variants.items():
             entry = StrategyRegistry[f"group_sharded_{dtype}{suffix}"]
             assert (entry["strategy"], entry["init_params"]) == (GroupShardedStrategy, {"dtype": dtype, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (ShardedEMA, "decay", float("nan")),
+        (ShardedEMA, "decay", 1.5),
+        (ShardedEMA, "update_every_n_steps", 0),
+        (ShardedEMA, "update_starting_at_step", -1),
+        (partial(GroupShardedPrecision, "fp16"), "init_scale", 1e300),
+        (GroupShardedStrategy, "timeout", timedelta(days=10**6)),
+        (GroupShardedStrategy, "timeout", timedelta(0)),
+        (partial(from_pretrained, object, "folder"), "tp_mesh", "none"),
+    ],
+)
+def test_a_senseless_value_is_refused(make, name, value):
+    with pytest.raises(ValueError, match=f"{name}=.* is not allowed"):
+        make(**{name: value})
 
 
 def test_defaults_agree():

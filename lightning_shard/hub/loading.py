@@ -45,6 +45,10 @@ def from_pretrained(
         tp_mesh: The ranks over which the model's own tensor-parallel plan splits it, or None for no split. In
             `configure_model` and in `fabric.init_module()`, "auto" is the strategy's tensor-parallel group.
     """
+    if not isinstance(tp_mesh, DeviceMesh | None) and tp_mesh != "auto":
+        raise ValueError(f"tp_mesh={tp_mesh!r} is not allowed. Pass a DeviceMesh, 'auto' or None.")
+    if not hasattr(model_class, "from_pretrained"):
+        raise TypeError(f"from_pretrained takes a class first, such as AutoModelForCausalLM, not {model_class!r}.")
     mesh = tensor_parallel.default_mesh.get() if isinstance(tp_mesh, str) else tp_mesh
     # transformers refuses a default device that is meta, and would take any other for a device_map.
     with (

@@ -19,6 +19,7 @@ from lightning_shard.engine.params.average import Average
 from lightning_shard.engine.params.delivery import Form
 from lightning_shard.engine.params.state_dict import gathered
 from lightning_shard.engine.params.transient import Transient
+from lightning_shard.engine.plan.settings import require_choice, require_count
 from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.namespaces import counterpart, is_a
 
@@ -91,6 +92,13 @@ class ShardedEMAMixin(_EMAWeightAveraging):
     ) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"ShardedEMA takes a model first, not {model!r}. Write ShardedEMA(decay=...).")
+        if not isinstance(decay, int | float) or not 0 <= decay <= 1:
+            raise ValueError(f"decay={decay!r} is not allowed. Pass a number from 0 to 1.")
+        require_choice("use_buffers", use_buffers, (True, False))
+        # With 0 there are no updates by step, which leaves only those by epoch.
+        require_count("update_every_n_steps", update_every_n_steps, 1 if update_starting_at_epoch is None else 0)
+        require_count("update_starting_at_step", update_starting_at_step, 0, [None])
+        require_count("update_starting_at_epoch", update_starting_at_epoch, 0, [None])
         schedule = update_every_n_steps, update_starting_at_step, update_starting_at_epoch
         if model is not None and schedule != (1, None, None):
             raise ValueError("The update_* arguments are for a Trainer. In your own loop, call update() when due.")

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 else:
     _DDPStrategy = object
 
+_LONGEST_TIMEOUT = timedelta(days=10_000)  # gloo counts its deadlines in 64 bits of nanoseconds
+
 
 class StrategyBase(_DDPStrategy):
     """A mixin for any of Lightning's `DDPStrategy` classes. It knows nothing of the Trainer."""
@@ -122,8 +124,11 @@ class StrategyBase(_DDPStrategy):
         require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
         if save_in_background and checkpoint_format != "sharded":
             raise ValueError("save_in_background=True needs checkpoint_format='sharded'.")
-        if not isinstance(timeout, timedelta | None):
-            raise ValueError(f"timeout={timeout!r} is not allowed. Pass a datetime.timedelta, or None.")
+        if timeout is not None and not (isinstance(timeout, timedelta) and timedelta(0) < timeout <= _LONGEST_TIMEOUT):
+            raise ValueError(
+                f"timeout={timeout!r} is not allowed. Pass a positive datetime.timedelta of at most "
+                f"{_LONGEST_TIMEOUT.days:,} days, or None."
+            )
         given = locals()
         self.settings = Settings(**{field.name: given[field.name] for field in fields(Settings) if field.name in given})
         self.stage, self.dtype = stage, dtype

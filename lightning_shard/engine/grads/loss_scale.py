@@ -27,7 +27,8 @@ class LossScale:
         require_count("growth_interval", self.growth_interval, 1)
         require_count("backoff_after", self.backoff_after, 1)
         require_choice("dynamic_scale", self.dynamic_scale, (True, False))
-        for name, low, high in (("init_scale", 0, math.inf), ("growth_factor", 1, math.inf), ("backoff_factor", 0, 1)):
+        # The scale and its inverse must both lie well within fp32.
+        for name, low, high in (("init_scale", 1e-30, 1e30), ("growth_factor", 1, math.inf), ("backoff_factor", 0, 1)):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not low < value < high:
                 raise ValueError(f"{name}={value!r} is not allowed. Pass a number above {low} and below {high}.")
