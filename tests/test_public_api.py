@@ -1,14 +1,14 @@
-"""The strategy names keep their meaning, senseless values are refused, and all signatures have the same defaults."""
+"""The strategy names keep their meaning, senseless values are refused, and the plugins list every option."""
 
 import inspect
-from collections import defaultdict
+from dataclasses import fields
 from datetime import timedelta
 from functools import partial
 
 import pytest
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_shard import GroupShardedPrecision, GroupShardedStrategy, ShardedEMA, from_pretrained, plan, shard_optimizer
+from lightning_shard import GroupShardedPrecision, GroupShardedStrategy, ShardedEMA, from_pretrained, shard_optimizer
 from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
 
@@ -41,23 +41,14 @@ def test_a_senseless_value_is_refused(make, name, value):
         make(**{name: value})
 
 
-def test_defaults_agree():
-    places = (
-        GroupShardedStrategy,
-        GroupShardedPrecision,
-        shard_optimizer,
-        plan,
-        Settings,
-        PrecisionSettings,
-        LossScale,
-    )
-    defaults = defaultdict(dict)
-    for place in places:
-        for name, parameter in inspect.signature(place).parameters.items():
-            if parameter.default is not parameter.empty:
-                defaults[name][place.__name__] = parameter.default
-    # `dtype` differs on purpose: the strategy follows the Trainer, and the plugin and the planner assume bf16.
-    assert defaults.pop("dtype")["shard_optimizer"] == PrecisionSettings().dtype
-    shared = {name: values for name, values in defaults.items() if len(values) > 1}
-    assert {"stage", "persist_below", "level", "init_scale"} <= shared.keys()
-    assert {name: values for name, values in shared.items() if len(set(values.values())) > 1} == {}
+def test_the_plugins_list_every_option():
+    """LightningCLI reads their signatures, and they refuse what they do not list."""
+    listed = {*inspect.signature(GroupShardedStrategy).parameters, *inspect.signature(GroupShardedPrecision).parameters}
+    declared = {field.name for kind in (Settings, PrecisionSettings, LossScale) for field in fields(kind)}
+    assert declared - listed == {"precision", "enabled"}
+
+
+@pytest.mark.parametrize("name", ["stages", "precision", "enabled"])
+def test_shard_optimizer_refuses_an_unknown_option(name):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
+        shard_optimizer(None, None, **{name: 1})

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -17,16 +16,7 @@ from lightning_shard.engine.comm.groups import backend_for
 from lightning_shard.engine.comm.mesh import Mesh, grid_from_device_mesh, grid_from_sizes
 from lightning_shard.engine.engine import Engine, engine_of
 from lightning_shard.engine.grads.loss_scale import LossScale
-from lightning_shard.engine.plan.selection import Selector
-from lightning_shard.engine.plan.settings import (
-    PERSIST_BELOW,
-    DtypeName,
-    Fusion,
-    PrecisionSettings,
-    Settings,
-    StateDtype,
-    require_count,
-)
+from lightning_shard.engine.plan.settings import require_count, settings_from, take_fields
 from lightning_shard.engine.update.optimizer import ShardedOptimizer
 from lightning_shard.engine.update.shard import optimizer_shard_of
 
@@ -35,34 +25,10 @@ def shard_optimizer(
     model: nn.Module,
     optimizer: Optimizer,
     *,
-    stage: int = 2,
-    dtype: DtypeName = "fp32",
     mesh: DeviceMesh | None = None,
     shard_size: int | None = None,
     device: torch.device | str | None = None,
-    reduce_dtype: DtypeName = "fp32",
-    bucket_size: int | None = None,
-    overlap: bool = True,
-    fuse_grad_accumulation: Fusion = "auto",
-    sync_buffers: bool = True,
-    offload: bool = False,
-    unit_classes: Sequence[Selector] | None = None,
-    replicated_classes: Sequence[Selector] = (),
-    persist_below: int = PERSIST_BELOW,
-    reshard_after_forward: bool = True,
-    activation_checkpointing: Sequence[Selector] = (),
-    level: Literal["O1", "O2"] = "O2",
-    master_grad: bool = True,
-    promote: bool = True,
-    keep_fp32: Sequence[Selector] = (),
-    init_scale: float = 65536.0,
-    growth_interval: int = 2000,
-    growth_factor: float = 2.0,
-    backoff_factor: float = 0.5,
-    backoff_after: int = 1,
-    dynamic_scale: bool = True,
-    state_dtype: StateDtype = "fp32",
-    replay: bool = True,
+    **options: Any,
 ) -> ShardedOptimizer:
     """Shards `model` and `optimizer` in place, and returns the optimizer. Call it on all ranks.
 
@@ -73,29 +39,12 @@ def shard_optimizer(
             all ranks shard, in groups of `shard_size` if that is given.
         device: Where the model computes. By default the current GPU if the mesh or the backend is for GPUs,
             and otherwise the model's own.
-
-    The other arguments are those of `GroupShardedStrategy` and `GroupShardedPrecision`.
+        options: Those of `GroupShardedStrategy` and `GroupShardedPrecision`, such as `stage` and `dtype`. The default
+            dtype is "fp32".
     """
-    settings = Settings(
-        stage=stage,
-        precision=PrecisionSettings(dtype, level, master_grad, promote, keep_fp32),
-        reduce_dtype=reduce_dtype,
-        bucket_size=bucket_size,
-        overlap=overlap,
-        fuse_grad_accumulation=fuse_grad_accumulation,
-        sync_buffers=sync_buffers,
-        offload=offload,
-        unit_classes=unit_classes,
-        replicated_classes=replicated_classes,
-        persist_below=persist_below,
-        reshard_after_forward=reshard_after_forward,
-        activation_checkpointing=activation_checkpointing,
-        state_dtype=state_dtype,
-        replay=replay,
-    )
-    loss_scale = LossScale(
-        dtype == "fp16", init_scale, growth_interval, growth_factor, backoff_factor, backoff_after, dynamic_scale
-    )
+    scaling = take_fields(LossScale, options, but="enabled")
+    settings = settings_from(options, "shard_optimizer")
+    loss_scale = LossScale(settings.precision.dtype == "fp16", **scaling)
     require_count("shard_size", shard_size, 1, [None])
     if mesh is not None and shard_size is not None:
         raise ValueError("Pass either mesh or shard_size: a mesh's 'shard' axis is its shard size.")

@@ -14,13 +14,7 @@ from lightning_shard.checkpoint.summary import readable_size
 from lightning_shard.engine.params.bucket import sharded_param_of
 from lightning_shard.engine.plan.components import awaits_quantisation, held_bytes
 from lightning_shard.engine.plan.selection import Selector, select_modules
-from lightning_shard.engine.plan.settings import (
-    DtypeName,
-    PrecisionSettings,
-    Settings,
-    require_choice,
-    require_count,
-)
+from lightning_shard.engine.plan.settings import DtypeName, Settings, require_choice, require_count, settings_from
 from lightning_shard.planner import limits
 from lightning_shard.planner.candidates import Replicated, Sharded, Training
 from lightning_shard.planner.example import Example, LossFunction
@@ -43,8 +37,10 @@ _SETTINGS = {  # the stage, and whether it offloads
 _FASTEST_FIRST = ("stage 1", "stage 2", "DDP", "stage 3", "stage 2, offload", "stage 3, offload")
 # The peak is that of live tensors. The CUDA context, NCCL's buffers and the allocator's gaps come on top.
 _SHARE_KEPT_FREE = 0.1
-_PRECISION_OPTIONS = ("level", "master_grad", "promote", "keep_fp32")
-_STRATEGY_OPTIONS = ("bucket_size", "unit_classes", "replicated_classes", "persist_below", "state_dtype")
+_LAYOUT_OPTIONS = (
+    *("level", "master_grad", "promote", "keep_fp32"),
+    *("bucket_size", "unit_classes", "replicated_classes", "persist_below", "state_dtype"),
+)
 _ASSUMED_LOSS = "The model returns no loss, so its output is taken for the logits of a cross-entropy in fp32."
 _RECURRENT = "cuDNN does not say what an RNN keeps for backward, so the peak may be off by more than a tenth."
 _NOT_QUANTISED = "bitsandbytes has not yet quantised its layers, so they count whole. Call model.to(device) first."
@@ -94,7 +90,11 @@ def plan(
     require_count("moments", moments, 0)
     require_count("tensor_parallel_size", tensor_parallel_size, 1)
     device_limit, host_limit, reserved = memory_sizes(memory, host_memory, reserve)
-    base = _settings(dtype, options)
+    if unknown := [name for name in options if name not in _LAYOUT_OPTIONS]:
+        raise TypeError(
+            f"plan() takes no {unknown[0]}. Of the strategy's options it takes: {', '.join(_LAYOUT_OPTIONS)}."
+        )
+    base = settings_from({"dtype": dtype, **options}, "plan")
     if base.state_dtype == "int8" and (moments != 2 or muon):
         raise ValueError("state_dtype='int8' is for Adam and AdamW alone, which have 2 moments.")
     if muon and tensor_parallel_size > 1:
@@ -153,14 +153,6 @@ def plan(
         with_checkpointing=with_checkpointing,
         notes=(*host_notes, *(note for note, applies in notes.items() if applies)),
     )
-
-
-def _settings(dtype: DtypeName, options: dict[str, Any]) -> Settings:
-    known = (*_PRECISION_OPTIONS, *_STRATEGY_OPTIONS)
-    if unknown := [name for name in options if name not in known]:
-        raise TypeError(f"plan() takes no {unknown[0]}. Of the strategy's options it takes: {', '.join(known)}.")
-    precision = PrecisionSettings(dtype, **{name: options[name] for name in _PRECISION_OPTIONS if name in options})
-    return Settings(precision=precision, **{name: options[name] for name in _STRATEGY_OPTIONS if name in options})
 
 
 def _host_advice(module: nn.Module, moments: int, room: int | None) -> tuple[list[str], dict[str, Any]]:

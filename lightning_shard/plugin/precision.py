@@ -53,16 +53,16 @@ class PrecisionMixin(_HalfPrecision):
     def __init__(
         self,
         dtype: DtypeName = "bf16",
-        level: Literal["O1", "O2"] = "O2",
-        master_grad: bool = True,
-        promote: bool = True,
-        keep_fp32: Sequence[Selector] = (),
-        init_scale: float = 65536.0,
-        growth_interval: int = 2000,
-        growth_factor: float = 2.0,
-        backoff_factor: float = 0.5,
-        backoff_after: int = 1,
-        dynamic_scale: bool = True,
+        level: Literal["O1", "O2"] = PrecisionSettings.level,
+        master_grad: bool = PrecisionSettings.master_grad,
+        promote: bool = PrecisionSettings.promote,
+        keep_fp32: Sequence[Selector] = PrecisionSettings.keep_fp32,
+        init_scale: float = LossScale.init_scale,
+        growth_interval: int = LossScale.growth_interval,
+        growth_factor: float = LossScale.growth_factor,
+        backoff_factor: float = LossScale.backoff_factor,
+        backoff_after: int = LossScale.backoff_after,
+        dynamic_scale: bool = LossScale.dynamic_scale,
     ) -> None:
         """Mixed precision with fp32 masters, for `GroupShardedStrategy`. Only parameters are ever cast.
 

@@ -124,3 +124,17 @@ class Settings:
         share of the model, within bounds. It also grows with the ranks, so that messages stay large and padding small.
         """
         return self.bucket_size or max(2**21, min(elements // 16, 2**25), 2**16 * shards)
+
+
+def take_fields(kind: Any, options: dict[str, Any], but: str = "") -> dict[str, Any]:
+    """Removes and returns the options that are fields of this dataclass."""
+    return {each.name: options.pop(each.name) for each in fields(kind) if each.name in options and each.name != but}
+
+
+def settings_from(options: dict[str, Any], function: str) -> Settings:
+    """For a function that takes the options of both classes as keywords."""
+    precision = PrecisionSettings(**take_fields(PrecisionSettings, options))
+    settings = Settings(precision=precision, **take_fields(Settings, options, but="precision"))
+    if options:
+        raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(options))!r}")
+    return settings
