@@ -116,12 +116,24 @@ def _is_refused(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> 
     for key, value in weights.items():
         if isinstance(value, StoredValue) or components.is_flattenable(value):
             outlines[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-    with on_stand_ins(module), warnings.catch_warnings():
+    misfits: list[str] = []
+    verdicts: list[Any] = []  # the missing and the unexpected keys, once all hooks have had their say
+
+    def compare(owner: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        tensors = {**own_parameters(owner), **own_buffers(owner)}
+        misfits.extend(shape_faults({prefix + key: each for key, each in tensors.items() if each is not None}, state))
+
+    with on_stand_ins(module), warnings.catch_warnings(), contextlib.ExitStack() as hooks:
         warnings.simplefilter("ignore")
+        for owner in module.modules():
+            if not isinstance(owner, torch.jit.ScriptModule):
+                hooks.enter_context(owner.register_load_state_dict_pre_hook(compare))
+                if owner is module:
+                    hooks.enter_context(owner.register_load_state_dict_post_hook(lambda _, keys: verdicts.append(keys)))
         try:
             module.load_state_dict(outlines, strict=strict)
-        except Exception as error:  # Any other may come from a hook that needs real values.
-            return str(error).startswith("Error(s) in loading state_dict") and "While copying" not in str(error)
+        except Exception:  # It may also come from a hook that needs real values, which says nothing about the fit.
+            return bool(misfits) or (strict and any(any(keys) for keys in verdicts))
     return False
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -24,7 +23,7 @@ from lightning_shard.plugin.on_masters import held_by, run_callbacks_on_masters
 
 _REQUEUE, _TERMINATE = 2, 3
 _MORE_BATCHES = 1  # Lowest priority: a signal overrides it.
-_OF_DDP = "'(module|no_sync|require_backward_grad_sync|register_comm_hook|join)'"
+_OF_DDP = ("module", "no_sync", "require_backward_grad_sync", "register_comm_hook", "join")
 
 
 class RunHooks:
@@ -153,8 +152,7 @@ class RunHooks:
             rank_zero_warn("save_on_exception saved nothing: a rank is gone, or stopped in the middle of an update.")
 
     def _hint_at_missing_wrapper(self, error: BaseException) -> None:
-        missing = f"'{type(self._trainer.lightning_module).__name__}' object has no attribute {_OF_DDP}"
-        if isinstance(error, AttributeError) and re.fullmatch(missing, str(error)):
+        if isinstance(error, AttributeError) and error.obj is self._trainer.lightning_module and error.name in _OF_DDP:
             error.args = (
                 f"{error}. With GroupShardedStrategy, trainer.model is the module itself, with no DDP wrapper. Use "
                 "trainer.lightning_module for `.module`, and trainer.strategy.block_backward_sync() for `.no_sync()`.",
