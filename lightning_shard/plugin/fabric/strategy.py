@@ -25,7 +25,7 @@ from lightning_shard.plugin.fabric.checkpointing import FabricCheckpointing
 from lightning_shard.plugin.fabric.models import ShardedModels
 from lightning_shard.plugin.fabric.precision import GroupShardedPrecision
 from lightning_shard.plugin.fabric.wrapper import ShardedModule
-from lightning_shard.values import StoredValue
+from lightning_shard.values import whole
 
 
 class GroupShardedStrategy(FabricCheckpointing):
@@ -158,5 +158,4 @@ def _materialize(module: nn.Module) -> None:
         materializer.materialize_buffers()
         for param in module.parameters():
             if param.is_meta:
-                value = materializer.value(param)
-                torch_private.point_at(param, (value.whole() if isinstance(value, StoredValue) else value).clone())
+                torch_private.point_at(param, whole(materializer.value(param)).clone())
