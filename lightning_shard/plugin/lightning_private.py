@@ -11,7 +11,7 @@ import torch
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
@@ -56,11 +56,6 @@ FIND_LAST = "_find_last_checkpoints"
 METRIC_SYNC = "_sync_dist"
 # Where `WeightAveraging` keeps its `AveragedModel`, and the methods that swap it with the model and copy it there.
 AVERAGE_MODEL, AVERAGE_SWAPS = "_average_model", ("_swap_models", "_copy_average_to_current")
-# The methods by which other callbacks compute with the model's weights.
-WEIGHT_METHODS = {
-    StochasticWeightAveraging: ("update_parameters", "transfer_weights"),
-    ModelPruning: ("_run_pruning", "make_pruning_permanent", "_make_pruning_permanent_on_state_dict"),
-}
 
 
 def seam(trainer: Trainer, name: str) -> tuple[Any, str]:
@@ -188,7 +183,3 @@ def validates_by_the_clock(trainer: Trainer) -> bool:
 def traces(logger: Any) -> bool:
     """Whether it is a `TensorBoardLogger(log_graph=True)`."""
     return getattr(logger, "_log_graph", False) is True
-
-
-def weight_methods(callback: Any) -> list[tuple[Any, str]]:
-    return [(callback, name) for kind, names in WEIGHT_METHODS.items() if is_a(callback, kind) for name in names]

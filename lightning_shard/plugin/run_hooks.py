@@ -15,11 +15,11 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torchmetrics import Metric
 
 from lightning_shard.engine.engine import Engine
+from lightning_shard.engine.params.state_dict import gathered
 from lightning_shard.engine.params.weights import WeightsState
 from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.early_release import EarlyRelease
 from lightning_shard.plugin.namespaces import counterpart, is_a
-from lightning_shard.plugin.on_masters import held_by, run_callbacks_on_masters
 
 _REQUEUE, _TERMINATE = 2, 3
 _MORE_BATCHES = 1  # Lowest priority: a signal overrides it.
@@ -55,10 +55,11 @@ class RunHooks:
             wrappers["validation is due"] = self._on_any_rank
         for name, wrapper in wrappers.items():
             undo.enter_context(lightning_private.wrapped(*lightning_private.seam(trainer, name), wrapper))
-        for metric in held_by(trainer, Metric):  # type: ignore[type-abstract]
+        for metric in _metrics_of(trainer):
             if metric.process_group is None:
                 undo.enter_context(lightning_private.wrapped(metric, lightning_private.METRIC_SYNC, self._metric_sync))
-        run_callbacks_on_masters(trainer, undo)
+        for logger in filter(lightning_private.traces, trainer.loggers):
+            undo.enter_context(lightning_private.wrapped(logger, "log_graph", self._while_gathered))
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, counterpart(ModelCheckpoint, trainer)) and callback.save_on_exception:
                 undo.enter_context(lightning_private.wrapped(callback, "on_exception", self._save_if_all_can))
@@ -121,6 +122,11 @@ class RunHooks:
         """Each rank reads its own clock, but all must validate after the same batch."""
         return bool(self._control.rendezvous("the decision whether to validate", int(original(*args))))
 
+    def _while_gathered(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A trace cannot record how the ranks come together."""
+        with gathered(self._trainer.lightning_module):
+            return original(*args, **kwargs)
+
     def _metric_sync(self, original: Callable[..., None], *args: Any, process_group: Any = None) -> None:
         if process_group is None:
             self._control.rendezvous("the sync of a torchmetrics metric")
@@ -157,3 +163,10 @@ class RunHooks:
                 f"{error}. With GroupShardedStrategy, trainer.model is the module itself, with no DDP wrapper. Use "
                 "trainer.lightning_module for `.module`, and trainer.strategy.block_backward_sync() for `.no_sync()`.",
             )
+
+
+def _metrics_of(trainer: Trainer) -> list[Metric]:
+    """Those among the module's submodules, and the attributes of the module and the callbacks."""
+    module = trainer.lightning_module
+    held = [value for holder in (module, *trainer.callbacks) for value in vars(holder).values()]  # type: ignore[attr-defined]
+    return list({id(value): value for value in (*module.modules(), *held) if isinstance(value, Metric)}.values())

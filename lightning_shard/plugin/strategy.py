@@ -36,7 +36,6 @@ from lightning_shard.plugin.checkpoint_io import StreamingCheckpointIO
 from lightning_shard.plugin.checkpointing import TrainerCheckpointing
 from lightning_shard.plugin.kept_masters import KeptMasters, rounded_by_unwrapping
 from lightning_shard.plugin.namespaces import counterpart, is_a
-from lightning_shard.plugin.on_masters import run_averages_on_masters
 from lightning_shard.plugin.precision import GroupShardedPrecision
 from lightning_shard.plugin.profiler_rows import add_rows
 from lightning_shard.plugin.run_hooks import RunHooks
@@ -136,11 +135,6 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     def model_to_device(self) -> None:
         if engine_of(self._module) is None:
             super().model_to_device()
-
-    @override
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        run_averages_on_masters(self._module.trainer, self._undo)  # by now the hooks have made theirs
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

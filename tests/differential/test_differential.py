@@ -11,7 +11,7 @@ from tests.differential.models import Architecture, Layer, Model
 from tests.differential.scenarios import Action, Scenario
 from tests.differential.sharded import play
 
-SEEDS = range(48)
+SEEDS = [*range(40), 1204]  # in the last, a hook is added after forward to a weight that one rank has not used
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -279,7 +279,7 @@ def _stalls():
     mesh, _, rank = quick_mesh()
     connect(timedelta(seconds=2))
     if rank != 1:
-        with pytest.raises(RankFailure, match=f"Rank 1 on {socket.gethostname()} did not arrive within the timeout"):
+        with pytest.raises(RankFailure, match=f"Rank 1 on {socket.gethostname()} did not arrive.*timeout"):
             in_a_round(mesh)
     meet_in_store("timed out")
 

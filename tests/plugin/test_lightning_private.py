@@ -55,7 +55,6 @@ def test_the_loops_pass_through_every_seam():
     ("kind", "method"),
     [
         *((WeightAveraging, method) for method in private.AVERAGE_SWAPS),
-        *((kind, method) for kind, methods in private.WEIGHT_METHODS.items() for method in methods),
         (ModelCheckpoint, private.LINK_LAST),
     ],
 )

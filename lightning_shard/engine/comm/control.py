@@ -22,7 +22,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from operator import lshift
@@ -55,23 +55,26 @@ _MASK_BITS = 8 * (_MESSAGE_BYTES - _INTEGERS.size) - _NEWS_BITS - WANTED_BITS
 class Request(IntEnum):
     """Higher is handled first. Work that comes earlier in a step ranks higher, so that a rank behind catches up."""
 
-    RELEASE_GRADIENTS = 1
-    WRITE = 2
-    SAVE_OPTIMIZER = 3
-    FINISH_GRADIENTS = 4
-    READ_GRADIENT = 5
-    READ_STATE = 6
-    GATHER_FOR_BACKWARD = 7
-    REDUCE = 8
-    READ_MASTERS = 9
-    GATHER_FOR_A_READ = 10
-    GATHER_FOR_FORWARD = 11
-    GATHER_AGAIN = 12
+    RELEASE_GRADIENTS = auto()
+    WRITE_STATE = auto()
+    FINISH_GRADIENTS = auto()
+    WRITE = auto()
+    SAVE_OPTIMIZER = auto()
+    READ_GRADIENT = auto()
+    READ_STATE = auto()
+    GATHER_FOR_BACKWARD = auto()
+    REDUCE = auto()
+    READ_MASTERS = auto()
+    GATHER_FOR_A_READ = auto()
+    GATHER_FOR_FORWARD = auto()
+    GATHER_AGAIN = auto()
 
 
 _KINDS = {int(kind): kind for kind in Request}
-# Seconds for which a request waits for a rank that is only slow. They are more where going on alone takes memory.
-_PATIENCE = dict.fromkeys(Request, 2.0) | {Request.WRITE: 60.0, Request.SAVE_OPTIMIZER: 60.0, Request.REDUCE: math.inf}
+# With these, a rank only wants to know whether all have made them.
+_POLLS = (Request.WRITE_STATE, Request.WRITE, Request.SAVE_OPTIMIZER)
+# Seconds for which a request waits for a rank that is only slow. They are more where going on alone costs much.
+_PATIENCE = dict.fromkeys(Request, 2.0) | dict.fromkeys(_POLLS, 60.0) | {Request.REDUCE: math.inf}
 # Their handlers need no exchange of their own, and do no harm if no rank has asked.
 _REPLAYABLE = (Request.GATHER_FOR_FORWARD, Request.GATHER_FOR_BACKWARD, Request.REDUCE)
 # Backward needs the model's last parts first. All else needs its first parts first, so there the index is inverted.
@@ -94,8 +97,7 @@ class Channel:
     """One sharded model's requests, and who handles each kind. Making one is collective."""
 
     def __init__(self, control: Control, replay: bool = True) -> None:
-        # Of these two, a rank only wants to know whether all have made them.
-        self.handlers: dict[Request, Callable[[int], Any]] = dict.fromkeys([Request.WRITE, Request.SAVE_OPTIMIZER], int)
+        self.handlers: dict[Request, Callable[[int], Any]] = dict.fromkeys(_POLLS, lambda index: None)
         self.offers: dict[str, Callable[..., Offer]] = {}  # what other ranks may fetch, by kind
         self.replay = replay
         self._control, self._number = control, control.register(self)

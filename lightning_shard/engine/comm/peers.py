@@ -42,6 +42,7 @@ _SECONDS_TO_ANSWER = 5.0
 _FIRST_PAUSE_PER_RANK = 0.02  # each question goes to every rank, so larger jobs ask later
 _LONGEST_PAUSE = 2.0
 _PAUSE_AT_EXIT = 0.05
+_MOST_RANKS_NAMED = 4
 
 Offers = Callable[[int], dict[str, Callable[..., Offer]]]  # a model's, by the number of its channel
 
@@ -125,22 +126,27 @@ class Peers:
 
     def describe_absence(self) -> str:
         """For a wait that has failed or timed out, when no rank has left a reason."""
-        own, late = self.status(), None
+        own = self.status()
+        gone, late = [], []
         for rank, status in self._statuses():
             if status is None or status["has ended"]:
-                return (
-                    f"Rank {rank} on {self._hosts[rank]} has ended, been killed or stopped answering. If its own "
-                    "output shows no error, look for an out-of-memory kill, or for a call that needs all ranks and was "
-                    "made on some alone."
-                )
-            if late is None and _is_ahead(own["ours"], status["ours"]):
-                late = rank
-        if late is None:
-            return "A transfer between the ranks has failed, though all of them answer."
-        return (
-            f"Rank {late} on {self._hosts[late]} did not arrive within the timeout, {self._network.timeout}. Its "
-            "process is alive: see what it is doing (py-spy dump), or give the strategy a longer `timeout`."
-        )
+                gone.append(f"Rank {rank} on {self._hosts[rank]} has ended, been killed or stopped answering.")
+            elif _is_ahead(own["ours"], status["ours"]):
+                late.append(f"Rank {rank} on {self._hosts[rank]} did not arrive, though its process is alive.")
+            if len(gone) == _MOST_RANKS_NAMED:
+                break
+        if gone:
+            remedy = (
+                "If a rank that has ended shows no error, look for an out-of-memory kill, or for a call that needs all "
+                "ranks and was made on some alone."
+            )
+        elif late:
+            remedy = (
+                f"See what it is doing (py-spy dump), or raise the strategy's `timeout` of {self._network.timeout}."
+            )
+        else:
+            remedy = "A transfer between the ranks has failed, though all of them answer."
+        return " ".join([*gone, *late[:_MOST_RANKS_NAMED], remedy])
 
     def status(self) -> dict[str, Any]:
         """How far this rank has come. Each count is by the name of a process group."""

@@ -65,7 +65,7 @@ class Backward:
             if param.is_floating_point():
                 required = param.requires_grad
                 param.requires_grad_(True)
-                self._handles.append(param.register_hook(partial(_on_gradient, weakref.ref(self), index)))
+                self._handles.append(param.register_hook(partial(on_gradient, weakref.ref(self), index)))
                 param.requires_grad_(required)
 
     def unwatch_parameters(self) -> None:
@@ -336,7 +336,7 @@ def _unfrozen_too_late(sharded: ShardedParam) -> Any:
 
 
 @torch_private.never_compiled
-def _on_gradient(reference: weakref.ref[Backward], index: int, grad: Tensor | None) -> None:
+def on_gradient(reference: weakref.ref[Backward], index: int, grad: Tensor | None) -> None:
     """The reference is weak, as the garbage collector cannot see through autograd's hooks."""
     backward = reference()
     if backward is None:

@@ -10,6 +10,8 @@ it hands them on to the parameters instead, in their own dtype.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from itertools import filterfalse
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -20,7 +22,7 @@ from torch import Tensor
 from lightning_shard._compat import torch_private
 from lightning_shard._compat.subclass_private import outside_transforms
 from lightning_shard._compat.torch_private import BACKWARD_HOOKS, POST_ACCUMULATE_HOOKS, REQUIRES_GRAD
-from lightning_shard.engine.grads.backward import OWN_HOOKS, Backward
+from lightning_shard.engine.grads.backward import OWN_HOOKS, Backward, on_gradient
 from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
 
 _PARAM, _PLACE, _SHAPE, _STRIDES, _OFFSET = map(attrgetter, ("param", "place", "shape", "strides", "slot.offset"))
@@ -68,10 +70,25 @@ class Link(torch.autograd.Function):
         chosen, backward = list(map(weakref.ref.__call__, ctx.chosen)), ctx.pass_of_model()
         if _is_only_accumulated(ctx, chosen, backward) and backward.stage(chosen, grads):
             return (None,) * (2 + len(grads))
+        for sharded, grad in zip(chosen, grads, strict=True):
+            if grad is None and sharded is not None:
+                _spare_hooks_a_missing_gradient(sharded.param)
         return None, None, *(None if grad is None else grad.to(ctx.dtype) for grad in grads)
 
 
 _apply_link = torch_private.bare_apply(Link)
+
+
+def _spare_hooks_a_missing_gradient(param: Tensor) -> None:
+    """Autograd calls the hooks of a linked but unused weight with None. One added after forward must not see that."""
+    hooks = torch_private.read_all(BACKWARD_HOOKS, [param])[0] or {}
+    for key, hook in hooks.items():
+        if getattr(hook, "func", None) not in (on_gradient, _unless_none):
+            hooks[key] = partial(_unless_none, hook)
+
+
+def _unless_none(hook: Callable[[Tensor], Any], grad: Tensor | None) -> Any:
+    return None if grad is None else hook(grad)
 
 
 def _is_only_accumulated(ctx: Any, chosen: list[Any], backward: Backward | None) -> bool:

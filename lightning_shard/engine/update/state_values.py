@@ -46,7 +46,7 @@ class StateValues(Values):
 
     def end_write(self, flat: Tensor) -> None:
         sharded, weights = self.sharded, self._table.weights
-        answer = weights.channel.try_request(Request.WRITE, sharded.index, f"its edit of {self.name}", self.label)
+        answer = weights.channel.try_request(Request.WRITE_STATE, sharded.index, f"its edit of {self.name}", self.label)
         if answer is None or not answer.unanimous:
             error = RanksDiverged(
                 f"{self.name} was edited on some ranks only, but each rank keeps a part of it. Edit it on all ranks "
