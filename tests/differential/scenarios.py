@@ -171,7 +171,9 @@ class _Script:
     def alone(self, name, /, **arguments):
         """The others go on, or wait for this rank in a collective of their own."""
         self.add(name, **arguments, rank=self.dice.randrange(self.world))
-        if self.dice.chance(0.5):
+        recent = itertools.takewhile(lambda action: action.name != "backward", reversed(self.actions))
+        # To read a gradient whose sum is not complete, a rank needs the others to go on.
+        if self.dice.chance(0.5) and not any("rank" in each.arguments and "how" in each.arguments for each in recent):
             self.add("barrier")
 
     def steady_step(self, **options):

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -19,6 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_shard import RanksDiverged
+from lightning_shard.engine.comm import control
 from tests import ranks
 from tests.engine.side_by_side import Ordinary, Sharded, compare, exactly, naming, on_ranks, small_net
 from tests.training import FP32, STAGES, Net, batch, sgd
@@ -100,6 +102,25 @@ def test_one_rank_takes_the_optimizers_state_dict(waits):
         if waits:
             dist.barrier()
         run.train(1)
+
+
+@on_ranks(2)
+def test_a_rank_that_has_read_alone_does_not_edit_under_a_slower_one():
+    def script(run):
+        def look(run):
+            alone = run.params[0].grad.clone() if run.first else None
+            dist.barrier()
+            time.sleep(0.3 * (run.sharded and not run.first))
+            together = run.params[0].grad.clone()
+            nn.utils.clip_grad_value_(run.params, 0.05)
+            for state in run.optimizer.state.values():
+                state["momentum_buffer"].mul_(0.5)
+            return alone, together
+
+        return run.train(2, look)
+
+    with mock.patch.dict(control._PATIENCE, {control.Request.READ_GRADIENT: 0.05}):
+        compare(script)
 
 
 @on_ranks(2)

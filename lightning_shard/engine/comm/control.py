@@ -55,8 +55,9 @@ _MASK_BITS = 8 * (_MESSAGE_BYTES - _INTEGERS.size) - _NEWS_BITS - WANTED_BITS
 class Request(IntEnum):
     """Higher is handled first. Work that comes earlier in a step ranks higher, so that a rank behind catches up."""
 
-    RELEASE_GRADIENTS = auto()
     WRITE_STATE = auto()
+    RELEASE_GRADIENTS = auto()
+    CATCH_UP = auto()
     FINISH_GRADIENTS = auto()
     WRITE = auto()
     SAVE_OPTIMIZER = auto()
@@ -71,8 +72,8 @@ class Request(IntEnum):
 
 
 _KINDS = {int(kind): kind for kind in Request}
-# With these, a rank only wants to know whether all have made them.
-_POLLS = (Request.WRITE_STATE, Request.WRITE, Request.SAVE_OPTIMIZER)
+# These need no handler: a rank only wants to know that all have come, or whether all have made the same.
+_POLLS = (Request.CATCH_UP, Request.WRITE_STATE, Request.WRITE, Request.SAVE_OPTIMIZER)
 # Seconds for which a request waits for a rank that is only slow. They are more where going on alone costs much.
 _PATIENCE = dict.fromkeys(Request, 2.0) | dict.fromkeys(_POLLS, 60.0) | {Request.REDUCE: math.inf}
 # Their handlers need no exchange of their own, and do no harm if no rank has asked.
@@ -102,6 +103,7 @@ class Channel:
         self.replay = replay
         self._control, self._number = control, control.register(self)
         self._is_alone = control.network.size == 1
+        self.has_fetched = False  # since it last let the others catch up
 
     def request(self, kind: Request, index: int, purpose: str, detail: str = "") -> Answer:
         """Not collective: it returns once all ranks are bound to run the handler, and this one has."""
@@ -119,7 +121,17 @@ class Channel:
 
     def fetch(self, rank: int, name: Sequence[Any], version: int) -> Tensor:
         """What the rank offers under this name, on the host."""
+        self.has_fetched = True
         return self._control.peers.fetch(rank, self._number, name, version)
+
+    def let_others_catch_up(self) -> None:
+        """Before a local change of what this rank offers. If it has fetched, another may not have made that read yet.
+
+        The request has a lower priority than any read, so all of theirs come first.
+        """
+        if self.has_fetched:
+            self.has_fetched = False
+            self.try_request(Request.CATCH_UP, 0, "slower ranks' reads")
 
     def begin_backward(self, label: str, insist: bool) -> bool:
         """A rendezvous, after which this model's reductions may be replayed. Returns whether it has taken place.
@@ -386,7 +398,7 @@ class Control:
     ) -> bytearray | None:
         """Enters the next round, once the last has ended. Returns all ranks' messages combined."""
         peers, group = self.peers, self.group
-        if (left := peers.left_round) is not None and patience is not None and not left.done():
+        if (left := peers.left_round) is not None and patience is not None and not peers.await_left_round(patience):
             return None
         self._watchdog.waiting_for = purpose
         try:

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import math
 import multiprocessing.util
 import queue
 import secrets
@@ -59,6 +60,7 @@ class Peers:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self.left_round: Future[Any] | None = None  # one that this rank has entered, and is not waiting for
+        self._gave_up_at: tuple[dict[str, int], float] = ({}, 0.0)  # the user's collectives then, and the patience
         self._knows_of_an_end = False
 
     def connect(self, all_gather_object: Callable[[Any], list[Any]]) -> None:
@@ -90,13 +92,34 @@ class Peers:
         future: Future[Any] = Future()
         self.left_round = future
         self._jobs.put((exchange, future))
-        pause, deadline = _FIRST_PAUSE_PER_RANK * self._network.size, time.monotonic() + patience
-        while not _ends_within(future, pause):
-            if self._withdraw(insist=time.monotonic() > deadline):
-                return None
-            pause = max(pause, min(2 * pause, _LONGEST_PAUSE))
+        if not self._await(future, patience, self._withdraw):
+            return None
         self.left_round = None
         return future.result()
+
+    def await_left_round(self, patience: float) -> bool:
+        """Whether it has ended. A wait that has just failed is not repeated, so a lone rank goes on quickly."""
+        assert self.left_round is not None
+        operations, outlasted = self._gave_up_at
+        if patience <= outlasted and operations == self._user_operations():
+            return self.left_round.done()
+        return self._await(self.left_round, patience, lambda insist: insist or self._is_awaited_elsewhere())
+
+    def _await(self, future: Future[Any], patience: float, gives_up: Callable[[bool], bool]) -> bool:
+        """`gives_up` is asked now and then, and is told whether the patience has run out."""
+        pause = _FIRST_PAUSE_PER_RANK * self._network.size
+        deadline = time.monotonic() + patience
+        while not _ends_within(future, pause):
+            insist = time.monotonic() > deadline
+            if gives_up(insist):
+                self._gave_up_at = self._user_operations(), patience if insist else math.inf
+                return False
+            pause = max(pause, min(2 * pause, _LONGEST_PAUSE))
+        return True
+
+    def _is_awaited_elsewhere(self) -> bool:
+        own = self._user_operations()
+        return any(each and (each["has ended"] or _is_ahead(each["operations"], own)) for _, each in self._statuses())
 
     def fetch(self, rank: int, channel: int, name: Sequence[Any], version: int) -> Tensor:
         if rank == self._network.rank:

@@ -86,6 +86,7 @@ class GradAccess:
         bucket, edit = gradient.bucket, gradient.bucket.edit_of(gradient)
         if bucket.summed & gradient.bit:
             ends = low / _factor_of(gradient), high / _factor_of(gradient)
+            self._channel.let_others_catch_up()
             with bucket.lock:
                 _clamp(bucket.pieces[gradient.position], torch.minimum(*ends), torch.maximum(*ends))
                 self._reader.note_change()

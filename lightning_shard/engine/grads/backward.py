@@ -204,6 +204,8 @@ class Backward:
         hooked = self._slots.find_hooked()
         communicates = self._communicates()
         self._owes_a_start = communicates and not reducer.begin_backward(finish=self.synchronise)
+        if not communicates:
+            self._weights.channel.let_others_catch_up()
         self._final_until_step = False
         self._slots.adopt(hooked)
         if reducer.factors_may_differ:

@@ -1,7 +1,7 @@
 """Gives the memory of cleared gradients back before the next forward pass, in which activations peak.
 
 A rank cannot just free its shards in `zero_grad`: a slower rank may still be reading a whole gradient, alone, and needs
-every part of it. So the rank makes the least urgent of all requests, and a bucket is freed if all ranks have offered
+every part of it. So the rank makes a request of low priority, and a bucket is freed if all ranks have offered
 it. What is not freed here is freed as the next backward pass begins.
 """
 

@@ -130,6 +130,7 @@ def _join_whole_tensors(shard: OptimizerShard, table: Table, form: Form) -> Tabl
 @torch.no_grad()
 def load(shard: OptimizerShard, state_dict: dict[str, Any]) -> None:
     """Reads only this rank's part. It is local, unless the state belongs to parameters that are frozen here."""
+    shard.context.weights.channel.let_others_catch_up()
     optimizer, params = shard.optimizer, list(parameters_of(shard.optimizer))
     saved_indices = [index for group in state_dict.get("param_groups", ()) for index in group["params"]]
     if len(saved_indices) == len(params) and "state" in state_dict:  # or the stock method will say what is wrong
