@@ -77,7 +77,7 @@ def test_one_rank_reads_whole_gradients_while_the_other_waits_in_a_barrier():
     def script(run):
         def look(run):
             nn.utils.clip_grad_value_(run.params, 0.05)
-            seen = [param.grad.clone() for param in run.params] if run.first else None
+            seen = [(param.grad.norm(), param.grad.clone()) for param in run.params] if run.first else None
             dist.barrier()
             return seen
 

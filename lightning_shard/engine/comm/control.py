@@ -356,9 +356,8 @@ class Control:
         """Handles what is due, up to this rank's own request. Whether that was among it."""
         schedule, found = self.schedule, False
         while schedule.due and not found:
-            code = schedule.take(own)
-            self._handle(code)
-            found = code == own
+            found = schedule.due[0] >> _DETAIL_BITS == own >> _DETAIL_BITS
+            self._handle(schedule.take(found))
         if not schedule.due:
             self._serving = []
         if own and not found:

@@ -82,10 +82,10 @@ class Schedule:
         handled = self._record or (self._segment.requests if self._is_replay else ())
         return (handled[-1] if handled else self._head or self._rendezvous) in self.tails
 
-    def take(self, own: int) -> int:
-        """The next request that is due. `own` is the one that this rank is waiting for, if any."""
+    def take(self, is_own: bool) -> int:
+        """The next request that is due. `is_own` says that this rank has made it."""
         self.last = request = self.due.popleft()
-        if request == own:
+        if is_own:
             self.wanted |= 1 << len(self.due) % WANTED_BITS
         return request
 

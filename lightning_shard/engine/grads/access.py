@@ -53,7 +53,8 @@ class GradAccess:
             self._request_finish(gradient)
         if not bucket.summed & gradient.bit:
             return torch.zeros((), dtype=_mean_dtype(gradient), device=bucket.mesh.device)
-        self._measure_clamps(gradient)
+        if not self._measure_clamps(gradient):
+            return torch.linalg.vector_norm(self.full(gradient, keep=False))
         norm = self.reducer.norms.norms(Selection([gradient], self.reducer.norms.size))[0]
         norm = norm if edit.factor is None else norm * edit.factor.abs()
         return norm.to(bucket.mesh.device, torch.promote_types(bucket.dtype, torch.float32))
@@ -155,11 +156,14 @@ class GradAccess:
             gradient.bucket.edit_of(gradient).measured_clamps = -1
         return -int(negated_least.sum())
 
-    def _measure_clamps(self, gradient: Gradient) -> None:
-        """Asks again for as long as slower ranks are catching up."""
+    def _measure_clamps(self, gradient: Gradient) -> bool:
+        """Asks again for as long as slower ranks are catching up. False if they do not come."""
         made_by_all = None
         while _edit_of(gradient).outdates_norm:
-            before, made_by_all = made_by_all, self._request_finish(gradient)
+            answer = self._channel.try_request(Request.FINISH_GRADIENTS, 0, f"the gradient of {gradient.sharded.name}")
+            if answer is None:
+                return False
+            before, made_by_all = made_by_all, answer.result
             if made_by_all == before and _edit_of(gradient).outdates_norm:
                 error = RanksDiverged(
                     f"One rank reads the norm of the gradient of {gradient.sharded.name}, but another has clamped its "
@@ -167,10 +171,10 @@ class GradAccess:
                 )
                 self.reducer.mesh.network.fail_with(error)
                 raise error
+        return True
 
-    def _request_finish(self, gradient: Gradient) -> int:
-        """Returns what `compare_clamps` does."""
-        return self._channel.request(Request.FINISH_GRADIENTS, 0, f"the gradient of {gradient.sharded.name}").result
+    def _request_finish(self, gradient: Gradient) -> None:
+        self._channel.request(Request.FINISH_GRADIENTS, 0, f"the gradient of {gradient.sharded.name}")
 
     def _raw_sum(self, gradient: Gradient) -> Tensor:
         """The whole of it. This rank applies its own factor afterwards: another may have scaled its own already."""
