@@ -127,6 +127,9 @@ def load_pretrained(module: nn.Module, folder: PathLike, *, strict: bool = True)
     if found.unused:
         warnings.warn(f"{type(module).__name__} has no place for {some(found.unused)} in {folder}.", stacklevel=2)
 
+    model = uncompiled(module)
+    if getattr(model, "generation_config", None) is not None and (path / _GENERATION_CONFIG).is_file():
+        model.generation_config = type(model.generation_config).from_pretrained(path)  # it may raise, so it goes first
     sources = _settle_ties(module, found.sources, folder)
     tensors = saved_tensors(module)
     real = {name: source for name, source in sources.items() if not tensors[name].is_meta}
@@ -136,9 +139,6 @@ def load_pretrained(module: nn.Module, folder: PathLike, *, strict: bool = True)
     if real:
         with loading_weights(module, real):
             module.load_state_dict(real, strict=False)
-    model = uncompiled(module)
-    if getattr(model, "generation_config", None) is not None and (path / _GENERATION_CONFIG).is_file():
-        model.generation_config = type(model.generation_config).from_pretrained(path)
     return found.missing
 
 

@@ -52,7 +52,8 @@ class ModelConfig:
         try:
             model = build(str(self._file))
         except ValueError as error:
-            raise CheckpointError(f"{self._file} describes no model: {error.__cause__ or error}") from error
+            cause = f"{type(error.__cause__).__name__}: {error.__cause__}" if error.__cause__ else error
+            raise CheckpointError(f"{self._file} describes no model: {cause}") from error
         found = match(model, weights, label)
         faults = [f"it lacks {some(found.missing, 3)}"] if found.missing else []
         faults += [f"the model has no place for {some(found.unused, 3)}"] if found.unused else []

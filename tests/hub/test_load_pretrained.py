@@ -11,6 +11,7 @@ from lightning_shard.hub.safetensors_files import open_weights
 from lightning_shard.meta_init.materializer import Materializer, recording
 from lightning_shard.values import StoredValue, read_box
 from tests.checkpoint.support import assert_same, truncate
+from tests.hub.families import write
 
 
 def gpt2(kind=GPT2LMHeadModel, **changes):
@@ -153,3 +154,13 @@ def test_broken_folders_are_named(original, tmp_path):
             load_pretrained(gpt2(), tmp_path)
     with pytest.raises(FileNotFoundError, match="snapshot_download"):
         load_pretrained(gpt2(), "someone/some-model")
+
+
+def test_a_broken_generation_config_changes_no_weight(tmp_path):
+    kind = write("llama", tmp_path)
+    (tmp_path / "generation_config.json").write_text("{,}")
+    model = kind(kind.config_class.from_pretrained(tmp_path))
+    before = model.lm_head.weight.detach().clone()
+    with pytest.raises(OSError, match=r"generation_config\.json"):
+        load_pretrained(model, tmp_path)
+    assert torch.equal(model.lm_head.weight, before)
