@@ -230,7 +230,7 @@ def test_no_tensor_is_pointed_at_memory_that_is_not_there():
     for sharded in (weight.data, weight.grad.data, run.optimizer.state[weight]["momentum_buffer"]):
         with pytest.raises(RuntimeError, match=r"no memory that `\.data =` could point at.*clone"):
             kept.data = sharded
-        with pytest.raises(RuntimeError, match="data pointer"):
+        with pytest.raises(RuntimeError, match=r"data pointer|asks for the address"):
             torch.utils.dlpack.to_dlpack(sharded)
         kept.data = sharded.clone()
         exactly(kept, sharded + 0)
