@@ -121,7 +121,7 @@ class TokenRate(L.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         outputs["loss"].item()  # waits for the device
         self.seconds += time.perf_counter() - self.start
-        self.tokens += batch.numel() * trainer.world_size
+        self.tokens += batch.numel() * trainer.distributed_sampler_kwargs["num_replicas"]
 
 
 class FineTuneCLI(LightningCLI):

@@ -75,7 +75,12 @@ class Description:
         parts = [self.summary]
         if self.units:
             rows = [
-                [str(index), some(unit.modules, 2), f"{unit.elements:,}", readable_size(unit.gathered_bytes)]
+                [
+                    str(index),
+                    some(unit.modules, 2) if unit.modules else "none: experts",
+                    f"{unit.elements:,}",
+                    readable_size(unit.gathered_bytes),
+                ]
                 for index, unit in enumerate(self.units)
             ]
             parts.append(_table(["Unit", "Gathered by", "Elements", "Gathered size"], rows))
@@ -129,6 +134,12 @@ def summary(engine: Engine) -> str:
     ranks = f"{mesh.network.size} rank{'s' * (mesh.network.size > 1)}"
     if mesh.shards != mesh.network.size:
         ranks += f" ({mesh.replicas} replicas x {mesh.shards} shards x {mesh.tensor_parallel_size} tensor-parallel)"
+    if settings.context_parallel_size > 1:
+        ranks += f"; {settings.context_parallel_size} ranks share each sequence"
+    if settings.expert_parallel_size > 1:
+        ranks += f"; experts are spread over {settings.expert_parallel_size} ranks"
+    if settings.activation_offload:
+        ranks += "; the inputs of checkpointed blocks wait on the host"
     what = "weights, gradients and Adam-sized state" if engine.optimizers else "weights"
     host = f", and up to {readable_size(bytes_.host)} on the host" if bytes_.host else ""
     threads = torch.get_num_threads() if settings.offload and engine.optimizers else 0

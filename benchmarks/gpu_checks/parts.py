@@ -14,6 +14,7 @@ from benchmarks.gpu_checks import (
     kernel_tests,
     kernel_times,
     llama,
+    long_sequences,
     parity,
     planned_peaks,
     recipes,
@@ -78,6 +79,12 @@ def all_parts(device_type: str, world: int, llama_size: str | None = None, micro
             _AGAINST_ONE_PROCESS,
             jobs(several, recipes.checks),
             under_torchrun=recipes.checks,
+        ),
+        "long-sequences": Part(
+            "Long sequences, experts and float8",
+            _AGAINST_ONE_PROCESS,
+            jobs(several, long_sequences.checks),
+            under_torchrun=long_sequences.checks,
         ),
         "groups": Part(
             "Process groups and replicas",

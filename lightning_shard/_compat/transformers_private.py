@@ -34,9 +34,19 @@ def checkpointing_attributes(module: nn.Module, checkpoint_function: Callable[..
     The layer's own switch also keeps it from filling its key-value cache a second time. Some versions of transformers
     checkpoint the layer's call, hooks included, and others only its `forward`.
     """
-    if _base_named(type(module), "GradientCheckpointingLayer") is None:
+    if not is_layer(module):
         return None
     return {"gradient_checkpointing": True, "_gradient_checkpointing_func": checkpoint_function}
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is one of the blocks that a transformers model repeats."""
+    return _base_named(type(module), "GradientCheckpointingLayer") is not None
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether its forward takes tokens, their choices of experts and their scores, as transformers' experts do."""
+    return "_is_expert_parallel" in vars(module) and "num_experts" in vars(module)
 
 
 def is_cache(value: object) -> bool:

@@ -22,6 +22,7 @@ from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.grads.reducer import Reducer
 from lightning_shard.engine.grads.release import GradRelease
 from lightning_shard.engine.grads.slots import GradSlots
+from lightning_shard.engine.hooks import context_parallel
 from lightning_shard.engine.hooks.install import hook_into_modules
 from lightning_shard.engine.hooks.quantised_layers import adapt_layers
 from lightning_shard.engine.hooks.wrappers import refuse_ddp_wrappers
@@ -31,6 +32,7 @@ from lightning_shard.engine.params.given_values import GivenValues
 from lightning_shard.engine.params.quantised import QuantisedWeights, finish_quantising, with_carriers
 from lightning_shard.engine.params.transient import Transient
 from lightning_shard.engine.params.weights import Weights
+from lightning_shard.engine.plan.experts import require_expert_parallelism
 from lightning_shard.engine.plan.inspection import Role, inspect_model, spec_of
 from lightning_shard.engine.plan.param_info import ParamInfo
 from lightning_shard.engine.plan.selection import select_modules
@@ -72,6 +74,10 @@ class Engine(Transient):
         mesh.control.rendezvous("the set-up of sharding")
         settings.check_together()
         finish_quantising(root, mesh.device)
+        if settings.expert_parallel_size > 1:
+            if mesh.tensor_parallel_size > 1:
+                raise ValueError("expert_parallel_size cannot be combined with tensor parallelism. Use one of them.")
+            require_expert_parallelism(root, settings, mesh.shards)
         found = inspect_model(root, settings)
         shards = [self._shard_for(optimizer) for optimizer in optimizers]
         roles = roles_of(found.params, shards, training=bool(optimizers))
@@ -79,6 +85,8 @@ class Engine(Transient):
         specs = [spec_of(info, role, settings) for info, role in zip(found.params, roles, strict=True)]
         _require_matching_mesh(found.params, mesh)
         recomputed = select_modules("activation_checkpointing", root, settings.activation_checkpointing)
+        if settings.context_parallel_size > 1:
+            context_parallel.require_possible(root, settings.context_parallel_size, mesh)
         materializer = Materializer(root)
         materializer.check()
         require_local_clips_possible(shards, settings, mesh)

@@ -33,6 +33,7 @@ class Training:
     muon: bool
     micro_batches: int
     extra_options: dict[str, Any]  # of the strategy
+    chunks_loss: bool = False
 
 
 class Sharded:

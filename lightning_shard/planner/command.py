@@ -34,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="of one device; with it, activations are counted")
     add("--sequence-length", type=int, metavar="N", help="in tokens")
     add("--activation-checkpointing", action="store_true", help="recompute each block in backward")
+    add("--chunk-loss", action="store_true", help="never hold the logits")
+    add("--activation-offload", action="store_true", help="keep the recomputed blocks' inputs on the host")
+    add("--context-parallel-size", type=int, default=1, metavar="N", help="share each sequence among N devices")
+    add("--expert-parallel-size", type=int, default=1, metavar="N", help="spread the experts over N devices")
     add("--accumulate-grad-batches", type=int, default=1, metavar="N", help="as for the Trainer (default: 1)")
     add("--lora-rank", type=int, metavar="R", help="freeze the model, and train adapters on all its linear layers")
     add("--quantize", choices=["4bit", "8bit"], type=str.lower, help="keep LoRA's base model as bitsandbytes does")
@@ -57,6 +61,10 @@ def run(args: argparse.Namespace) -> int:
             state_dtype=args.state_dtype,
             example_input=batch,
             activation_checkpointing=args.activation_checkpointing,
+            chunk_loss=args.chunk_loss,
+            activation_offload=args.activation_offload,
+            context_parallel_size=args.context_parallel_size,
+            expert_parallel_size=args.expert_parallel_size,
             accumulate_grad_batches=args.accumulate_grad_batches,
         )
     result = replace(result, notes=(*notes, *result.notes))
@@ -74,6 +82,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
     for name, most in (
         ("devices", limits.DEVICES),
         ("tensor_parallel_size", limits.DEVICES),
+        ("context_parallel_size", limits.DEVICES),
+        ("expert_parallel_size", limits.DEVICES),
         ("batch_size", limits.BATCH_SIZE),
         ("sequence_length", limits.SEQUENCE_LENGTH),
         ("accumulate_grad_batches", limits.BATCH_SIZE),
@@ -91,9 +101,13 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if args.quantize and not args.lora_rank:
         raise ValueError("Quantised weights cannot be trained, so --quantize needs --lora-rank too.")
     has_batch = args.batch_size or args.sequence_length
-    if not has_batch and (args.activation_checkpointing or args.accumulate_grad_batches > 1):
-        name = "activation_checkpointing" if args.activation_checkpointing else "accumulate_grad_batches"
-        raise ValueError(f"{_flag(name)} changes a step's peak, which needs --batch-size and --sequence-length too.")
+    of_a_step = [
+        name for name in ("activation_checkpointing", "chunk_loss", "activation_offload") if getattr(args, name)
+    ]
+    of_a_step += [name for name in ("accumulate_grad_batches", "context_parallel_size") if getattr(args, name) > 1]
+    if of_a_step and not has_batch:
+        flag = _flag(of_a_step[0])
+        raise ValueError(f"{flag} changes a step's peak, which needs --batch-size and --sequence-length too.")
     if (has_batch or args.lora_rank) and _is_count(args.model):
         raise ValueError("A batch or LoRA needs the model's layers. Give its config.json, not a parameter count.")
 

@@ -97,6 +97,8 @@ class _Gradients:
         if event is Event.END:
             for bucket in list(self._waiting):
                 self._flush(bucket)
+        elif event is Event.SUMMED:
+            self._allocate(self._bucket_of[number].take_sum())
         elif event in (Event.FUSED, Event.GRADIENT, Event.NO_GRADIENT):
             if self._complete is not None:
                 self._flush(self._complete)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -13,9 +15,11 @@ from torch.nn.parameter import is_lazy
 from lightning_shard.checkpoint.summary import readable_size
 from lightning_shard.engine.params.bucket import sharded_param_of
 from lightning_shard.engine.plan.components import awaits_quantisation, held_bytes
+from lightning_shard.engine.plan.inspection import inspect_model
 from lightning_shard.engine.plan.selection import Selector, select_modules
 from lightning_shard.engine.plan.settings import DtypeName, Settings, require_choice, require_count, settings_from
-from lightning_shard.planner import limits
+from lightning_shard.hub.chunked_loss import is_chunked
+from lightning_shard.planner import limits, long_sequences
 from lightning_shard.planner.candidates import Replicated, Sharded, Training
 from lightning_shard.planner.example import Example, LossFunction
 from lightning_shard.planner.models import block_classes, model_of_size, one_tensor_parallel_part
@@ -60,6 +64,10 @@ def plan(
     example_input: Any = None,
     loss_fn: LossFunction | None = None,
     activation_checkpointing: Sequence[Selector] | bool = (),
+    chunk_loss: bool = False,
+    activation_offload: bool = False,
+    context_parallel_size: int = 1,
+    expert_parallel_size: int = 1,
     accumulate_grad_batches: int = 1,
     device_type: DeviceType = "cuda",
     **options: Any,
@@ -80,6 +88,10 @@ def plan(
             `training_step`, or else to `forward`: a dict as keyword arguments, a tuple or a list as positional ones.
         loss_fn: Is called in their place, as `loss_fn(model, batch)`. An output that holds no loss is taken for logits.
         activation_checkpointing: As for the strategy, or True for the blocks that the model repeats.
+        chunk_loss: Plans as if `chunk_loss(model)` had been called.
+        activation_offload: As for the strategy.
+        context_parallel_size: As for the strategy. `example_input` is then the whole batch of one group.
+        expert_parallel_size: As for the strategy, with tokens spread evenly. It applies to the rows of stage 3.
         accumulate_grad_batches: As for the Trainer. Above 1, gradients are held while activations peak.
         device_type: Whose autocast rules and kernels to plan for. No device is used.
         options: Those of `GroupShardedStrategy` and `GroupShardedPrecision` that change the layout.
@@ -107,10 +119,19 @@ def plan(
             "loss_fn, activation_checkpointing, accumulate_grad_batches and device_type change a step's peak, which "
             "needs an example_input too."
         )
+    if example is None and (chunk_loss or activation_offload or context_parallel_size != 1):
+        raise ValueError("chunk_loss, activation_offload and context_parallel_size need an example_input too.")
     if example is not None and not isinstance(model, nn.Module):
         raise ValueError("An example_input needs the model, not its size. Build it under `torch.device('meta')`.")
     module = _checked(model if isinstance(model, nn.Module) else model_of_size(parameter_count(model)))
     base = replace(base, activation_checkpointing=_recomputed(module, activation_checkpointing))
+    sizes = {"context_parallel_size": context_parallel_size, "expert_parallel_size": expert_parallel_size}
+    base = replace(base, activation_offload=activation_offload, **sizes)  # type: ignore[arg-type]
+    if tensor_parallel_size > 1 and (chunk_loss or max(sizes.values()) > 1):
+        raise ValueError(
+            "Tensor parallelism works with none of chunk_loss, context_parallel_size and expert_parallel_size."
+        )
+    long_sequences.require_possible(module, base, chunk_loss, devices)
     if device_limit is not None and reserve == 0:
         reserved = int(_SHARE_KEPT_FREE * device_limit)
     room = None if device_limit is None else _Room(device_limit - reserved, host_limit)
@@ -119,18 +140,21 @@ def plan(
     if tensor_parallel_size > 1:
         part = one_tensor_parallel_part(module, tensor_parallel_size)
         extra_options["tensor_parallel_size"] = tensor_parallel_size
-    training = Training(moments, muon, accumulate_grad_batches, extra_options)
+    training = Training(moments, muon, accumulate_grad_batches, extra_options, chunk_loss or is_chunked(module))
 
-    judge = _Judge(part, base, training, example, device_type, room)
+    judge = _Judge(part, base, training, example, device_type, room, devices)
     table, best = judge.options(devices)
     too_few = room is not None and (best is None or best.offload)
     with_checkpointing = None
     if too_few and example is not None and not base.activation_checkpointing and (blocks := block_classes(module)):
         recomputing = replace(base, activation_checkpointing=blocks)
-        with_checkpointing = _Judge(part, recomputing, training, example, device_type, room).fastest(devices)
+        with_checkpointing = _Judge(part, recomputing, training, example, device_type, room, devices).fastest(devices)
         # A second forward pass costs less than the host's bus and an update on the CPU.
         if best is not None and with_checkpointing is not None and with_checkpointing.offload:
             with_checkpointing = None
+    for_long_sequences = None
+    if too_few and example is not None and tensor_parallel_size == 1:
+        for_long_sequences = judge.with_fewer_activations(module, base, with_checkpointing or best)
     has_rnn = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     notes = {
         _ASSUMED_LOSS: example is not None and example.assumes_loss,
@@ -151,6 +175,7 @@ def plan(
         fewest_devices_with_offload=judge.fewest_devices(devices, offload=True) if too_few and best is None else None,
         batch_shape=None if example is None else example.shape,
         with_checkpointing=with_checkpointing,
+        for_long_sequences=for_long_sequences,
         notes=(*host_notes, *(note for note, applies in notes.items() if applies)),
     )
 
@@ -208,20 +233,32 @@ class _Judge:
         example: Example | None,
         device_type: DeviceType,
         room: _Room | None,
+        devices: int,
     ) -> None:
+        self._again = partial(_Judge, module, example=example, device_type=device_type, room=room, devices=devices)
+        self._devices = devices
+        self._group = math.lcm(base.context_parallel_size, base.expert_parallel_size)
+        gathering = replace(base, expert_parallel_size=1)  # only stage 3 keeps experts in place
         self._room, self._example, self._on_cpu = room, example, device_type == "cpu"
         self._candidates = {
-            name: Replicated(module, base, training)
+            name: Replicated(module, gathering, training)
             if setting is None
-            else Sharded(module, replace(base, stage=setting[0], offload=setting[1]), training)
+            else Sharded(
+                module, replace(base if setting[0] == 3 else gathering, stage=setting[0], offload=setting[1]), training
+            )
             for name, setting in _SETTINGS.items()
         }
         if example is not None:
             select_modules("activation_checkpointing", module, base.activation_checkpointing)
             # One recording serves all stages: their dtypes are the same, and stage 3 has every kind of event.
             third = self._candidates["stage 3"]
-            ours = Recorder(module, example, base, third.found, [spec.key.dtype for spec in third.specs], device_type)
+            dtypes = [spec.key.dtype for spec in third.specs]
+            ours = Recorder(module, example, base, third.found, dtypes, device_type, training.chunks_loss, devices)
             self._recorders = dict.fromkeys(_SETTINGS, ours) | {"DDP": replace(ours, dtypes=None)}
+            if base != gathering:
+                found = inspect_model(module, replace(gathering, stage=3))
+                lower = [name for name, setting in _SETTINGS.items() if setting is not None and setting[0] < 3]
+                self._recorders |= dict.fromkeys(lower, replace(ours, settings=gathering, found=found))
 
     def options(self, devices: int) -> tuple[tuple[Option, ...], Option | None]:
         """All of them, and the fastest that fits."""
@@ -239,15 +276,44 @@ class _Judge:
         option = self._option(name, devices)
         return replace(option, largest_batch=self._largest_batch(name, option, devices, confirm=True))
 
+    def with_fewer_activations(self, module: nn.Module, base: Settings, best: Option | None) -> Option | None:
+        """The first of the options for long sequences under which something fits that is faster than `best`."""
+        assert self._room is not None
+        least = self._candidates["stage 3, offload"]
+        if least.on(self._devices).device_bytes > self._room.device:
+            return None
+        found = None
+        for settings, chunks in long_sequences.remedies(module, base, least.training.chunks_loss, self._devices):
+            added = ["chunk_loss(model)"] * (chunks and not least.training.chunks_loss)
+            added += [name for name, value in vars(settings).items() if value != getattr(base, name)]
+            if best is not None and not best.offload and settings != base:
+                break
+            try:
+                option = self._again(settings, replace(least.training, chunks_loss=chunks)).fastest(self._devices)
+            except ValueError:  # the model's forward has refused one of them
+                break
+            if option is not None and not (option.offload and (best or found)):
+                found = replace(option, name=f"{option.name} with {' and '.join(added)}")
+                if not found.offload:
+                    break
+        return found
+
     def fewest_devices(self, too_few: int, offload: bool) -> int | None:
         """Buckets grow with the ranks, so the very largest counts may not be enough again."""
         names = [name for name, setting in _SETTINGS.items() if setting is not None and setting[1] == offload]
-        return _first(lambda count: any(self._fits(name, count) for name in names), too_few, MOST_DEVICES)
+        names = [name for name in names if name in self._by_speed()]
+        size = self._group
+        groups = _first(
+            lambda count: any(self._fits(name, count * size) for name in names), too_few // size, MOST_DEVICES // size
+        )
+        return groups and groups * size
 
     def _by_speed(self) -> list[str]:
         # DDP has no option that recomputes activations or splits layers, so there is nothing to paste for it.
         settings = self._candidates["DDP"].settings
-        is_split = "tensor_parallel_size" in self._candidates["DDP"].training.extra_options
+        if self._candidates["stage 3"].settings.expert_parallel_size > 1:
+            return ["stage 3", "stage 3, offload"]
+        is_split = "tensor_parallel_size" in self._candidates["DDP"].training.extra_options or self._group > 1
         return [name for name in _FASTEST_FIRST if name != "DDP" or not (settings.activation_checkpointing or is_split)]
 
     def _fits(self, name: str, devices: int) -> bool:
@@ -265,6 +331,7 @@ class _Judge:
             timeline = self._recorders[name].recorded(self._example.size)
             needed = candidate.held(timeline, devices, self._on_cpu).peak_with(timeline)
             option = replace(option, activation_bytes=round(timeline.before.max()), peak_bytes=needed)
+            option = replace(option, host_bytes=option.host_bytes + round(timeline.on_host))
         if self._room is None:
             return option
         return replace(option, fits=needed <= self._room.device and self._fits_on_host(option))
@@ -281,6 +348,11 @@ class _Judge:
         if not self._fits_on_host(option) or held.highest > room.device or (given == 1 and not option.fits):
             return 0
 
+        if room.host is not None and (offloaded := recorder.recorded(given).on_host):
+            most_on_host = given + int(given * (room.host - option.host_bytes) / offloaded)
+        else:
+            most_on_host = limits.BATCH_SIZE
+
         def too_large_when_recorded(size: int) -> bool:
             timeline = recorder.recorded(size)
             return candidate.held(timeline, devices, self._on_cpu).peak_with(timeline) > room.device
@@ -289,7 +361,7 @@ class _Judge:
             timeline = recorder.estimated(size)
             return too_large_when_recorded(size) if timeline is None else held.peak_with(timeline) > room.device
 
-        fitting, most = (given, limits.BATCH_SIZE) if option.fits else (0, given)
+        fitting, most = (given, min(most_on_host, limits.BATCH_SIZE)) if option.fits else (0, given)
         largest = (_first(too_large, fitting, most) or most + 1) - 1
         if confirm and too_large_when_recorded(largest):
             largest = _first_within(too_large_when_recorded, fitting, largest) - 1

@@ -47,6 +47,7 @@ class Plan:
     batch_shape: tuple[int, ...] | None = None  # of the example input's first tensor
     with_checkpointing: Option | None = None  # the recommended one, if it adds activation checkpointing to the table's
     notes: tuple[str, ...] = ()
+    for_long_sequences: Option | None = None  # what else would fit, or be faster. Its name says with which options.
 
     def __getitem__(self, name: str) -> Option:
         return {option.name: option for option in self.options}[name]
@@ -60,7 +61,16 @@ class Plan:
         batch = "" if self.batch_shape is None else f", a batch of {' x '.join(f'{n:,}' for n in self.batch_shape)}"
         title = f"{self.parameters:,} parameters{trained}, {self.dtype}, {_devices(self.devices)}{each}{batch}."
         return "\n".join(
-            [f"{title} A rank holds:", "", *self._table(), "", *self._advice(), *self.notes, self._caveat()]
+            [
+                f"{title} A rank holds:",
+                "",
+                *self._table(),
+                "",
+                *self._advice(),
+                *self._suggestion(),
+                *self.notes,
+                self._caveat(),
+            ]
         )
 
     def _table(self) -> list[str]:
@@ -74,6 +84,13 @@ class Plan:
             rows.append([option.name, *(readable_size(size) if size else "-" for size in sizes), *verdict])
         widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
         return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+    def _suggestion(self) -> list[str]:
+        if (option := self.for_long_sequences) is None:
+            return []
+        host = f", and {readable_size(option.host_bytes)} on the host" * bool(option.host_bytes)
+        peak = readable_size(_total(option))
+        return [f"What fits: {option.name}, with a peak of {peak}{host}.", f"    Trainer({option.trainer_arguments})"]
 
     def _caveat(self) -> str:
         if self.batch_shape is None:
@@ -108,7 +125,7 @@ class Plan:
             lines.append(f"With offload, it is {self.fewest_devices_with_offload:,}.")
         elif best is None and not self.fewest_devices and self.batch_shape is None:
             lines.append("A device must hold the largest layers whole. Use larger devices, or tensor parallelism.")
-        elif best is None and not self.fewest_devices:
+        elif best is None and not self.fewest_devices and self.for_long_sequences is None:
             lines.append(
                 "Activations are not sharded. Use a smaller batch, a loss that makes its logits in chunks, larger "
                 "devices, or tensor parallelism."

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_shard.engine.hooks.fusing import Threshold
 from lightning_shard.engine.plan.components import elements_of
+from lightning_shard.logits.deferred import HeadInput
 
 # Told the parameter whose gradient goes straight into `main_grad`.
 OnFused = Callable[[Tensor], None]
@@ -19,11 +20,26 @@ _COUNT = "_lightning_shard_count"
 
 def fused_linear(layer: Any, threshold: Threshold, scale: float, on_fused: OnFused, x: Tensor) -> Tensor:
     """Whether a call is fused goes by its rows, times `scale`."""
+    if isinstance(x, HeadInput):
+        x.fusion = _HeadFusion(layer.weight, on_fused)
+        return type(layer).forward(layer, x)
     weight, rows = layer.weight, scale * x.numel() / max(x.size(-1), 1)
     if not (torch.is_grad_enabled() and weight.requires_grad) or rows * weight.numel() < threshold.products:
         return type(layer).forward(layer, x)
     width = weight.size(0 if isinstance(layer, nn.Linear) else 1)
     return _Fused.apply(_as_autocast_would(x), weight, layer.bias, width, on_fused)
+
+
+class _HeadFusion(NamedTuple):
+    """A chunked loss writes its gradient to the fake weight, which takes no new memory."""
+
+    weight: Tensor
+    on_fused: OnFused
+    was_customised: bool = False
+
+    def target(self, *_: Any) -> tuple[Tensor, bool]:
+        self.on_fused(self.weight)
+        return self.weight.data, True
 
 
 def embedding(layer: Any, dtype: torch.dtype, fuses: bool, scale: float, on_fused: OnFused, ids: Tensor) -> Tensor:

@@ -24,10 +24,13 @@ from lightning_shard.engine.plan.half_copies import EMBEDDING, origin_of
 from lightning_shard.engine.plan.inspection import Inspection
 from lightning_shard.engine.plan.selection import select_modules
 from lightning_shard.engine.plan.settings import Settings
+from lightning_shard.hub.chunked_loss import chunk_loss
+from lightning_shard.logits import tiles
 from lightning_shard.planner import stand_ins
 from lightning_shard.planner.cuda_rules import cuda_rules
 from lightning_shard.planner.example import Example
 from lightning_shard.planner.fake_run import FakeRun, LoopTooLong, keeps_values
+from lightning_shard.planner.long_sequences import FakeOffload, split_and_route
 
 DeviceType = Literal["cuda", "cpu"]
 # A plan follows about ten operations for each one of the forward pass, at some 0.1 ms each.
@@ -44,6 +47,7 @@ class Event(Enum):
     FUSED = auto()  # a layer adds a gradient straight into `main_grad`
     GRADIENT = auto()  # autograd hands over a parameter's gradient
     NO_GRADIENT = auto()  # it has none to hand over, as fused layers have done its work
+    SUMMED = auto()  # a stack of experts adds its gradient to its shard
     END = auto()
 
 
@@ -54,11 +58,12 @@ class Timeline:
     events: list[tuple[Event, int]]
     before: np.ndarray  # for each event, the most since the event before it
     at: np.ndarray
+    on_host: float = 0  # offloaded activations
 
     def towards(self, other: Timeline, share: float) -> Timeline:
         """A point on the line through two timelines of the same events. Sizes are linear in the batch size."""
         before, at = self.before + share * (other.before - self.before), self.at + share * (other.at - self.at)
-        return Timeline(self.events, before, at)
+        return Timeline(self.events, before, at, self.on_host + share * (other.on_host - self.on_host))
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class Recorder:
     found: Inspection
     dtypes: list[torch.dtype] | None
     device_type: DeviceType
+    chunks_loss: bool = False
+    devices: int = 1  # it matters only to the experts
     _known: dict[tuple[int, int], Timeline] = field(default_factory=dict, init=False)
 
     def recorded(self, batch_size: int, fused_as_at: int | None = None) -> Timeline:
@@ -118,21 +125,26 @@ class Recorder:
         rules = cuda_rules() if self.device_type == "cuda" else contextlib.nullcontext()
         with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), _on_the_cpu(), rules:
             warnings.simplefilter("ignore")  # `self.log` complains that there is no Trainer
-            twin = self._twin(run, log, fused_as_at / batch_size)
-            with run, fake_private.without_logged_failures():
+            offload = FakeOffload(run) if self.settings.activation_offload and self.dtypes is not None else None
+            twin = self._twin(run, log, fused_as_at / batch_size, offload)
+            with run, fake_private.without_logged_failures(), tiles.planned_for(self.device_type):
                 batch = self.example.resized(batch_size)
                 with torch.autocast("cpu", half, enabled=half is not None):
                     loss = self.example.loss(twin, batch)
                 run.operations_left = math.inf
                 loss.backward()
         log.note(Event.END, 0)
-        return Timeline(log.events, *np.array(log.levels, dtype=np.float64).T)
+        before, at = np.array(log.levels, dtype=np.float64).T
+        return Timeline(log.events, before, at, offload.host_bytes if offload else 0)
 
-    def _twin(self, run: FakeRun, log: _Log, scale: float) -> nn.Module:
+    def _twin(self, run: FakeRun, log: _Log, scale: float, offload: FakeOffload | None) -> nn.Module:
         copies = self._copies(run)
         twin = copy.deepcopy(self.model, copies)
         params = [copies[id(info.param)] for info in self.found.params]
-        log.watch_gradients(params)
+        in_place = {param for info, param in zip(self.found.params, params, strict=True) if info.is_expert_stack}
+        log.watch_gradients(params, but=in_place if self.dtypes is not None else set())
+        if self.chunks_loss:
+            chunk_loss(twin)
         # What one layer does before it calls another, the model does about once for each unit.
         allowed = max(_FORWARD_OPERATIONS / max(len(self.found.units.needs), 1), _OPERATIONS_OF_ANY_LAYER)
         for module in twin.modules():
@@ -141,13 +153,14 @@ class Recorder:
             vars(copies[id(module)])["forward"] = partial(stand_ins.quantised_linear, copies[id(module)])
         if self.dtypes is not None:
             self._hook_as_the_engine_does(twin, params, log, scale)
+            split_and_route(twin, self.settings, self.devices, log.note_summed)
             for module, units in self.found.units.needs.items():
                 log.watch_forward(copies[id(module)], units)
             for info, param in zip(self.found.params, params, strict=True):
                 if info.unit is not None:
                     run.on_read[torch_private.storage_id(param)] = partial(log.note_read, info.unit)
         for module in select_modules("activation_checkpointing", twin, self.settings.activation_checkpointing):
-            checkpoint_activations(module, None)
+            checkpoint_activations(module, None, offload)
         return twin
 
     def _copies(self, run: FakeRun) -> dict[int, Any]:
@@ -221,6 +234,9 @@ class _Log:
     def note_fused(self, param: Tensor) -> None:
         self.note(Event.FUSED, self._numbers[id(param)])
 
+    def note_summed(self, param: Tensor) -> None:
+        self.note(Event.SUMMED, self._numbers[id(param)])
+
     def watch_forward(self, module: nn.Module, units: list[int]) -> None:
         def note_all(event: Event, *_: Any) -> None:
             for unit in () if torch_private.in_backward() else units:
@@ -229,13 +245,13 @@ class _Log:
         module.register_forward_pre_hook(partial(note_all, Event.ENTER))
         module.register_forward_hook(partial(note_all, Event.LEAVE))
 
-    def watch_gradients(self, params: list[Tensor]) -> None:
+    def watch_gradients(self, params: list[Tensor], but: set[Tensor]) -> None:
         def arrived(number: int, grad: Tensor | None) -> None:
             self.note(Event.NO_GRADIENT if grad is None else Event.GRADIENT, number)
 
         for number, param in enumerate(params):
             self._numbers[id(param)] = number
-            if param.requires_grad:
+            if param.requires_grad and param not in but:
                 param.register_hook(partial(arrived, number))
                 # From here on, how long a gradient lives depends on the buckets.
                 param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))

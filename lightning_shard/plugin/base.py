@@ -80,6 +80,9 @@ class StrategyBase(_DDPStrategy):
         precision_plugin: Precision | None = None,
         state_dtype: StateDtype = Settings.state_dtype,
         replay: bool = Settings.replay,
+        activation_offload: bool = Settings.activation_offload,
+        context_parallel_size: int = Settings.context_parallel_size,
+        expert_parallel_size: int = Settings.expert_parallel_size,
         **ddp_arguments: object,
     ) -> None:
         """Data-parallel training, as with DDP, in which each rank keeps only a part of the training state.
@@ -110,6 +113,10 @@ class StrategyBase(_DDPStrategy):
             state_dtype: "int8" keeps the moments of `torch.optim.Adam` or `AdamW` in 8 bits each.
             replay: Once steps are alike, start transfers in the order of the last ones. Without it the ranks agree on
                 each transfer first. The results are the same.
+            activation_offload: Keep the inputs of the checkpointed modules in host memory until backward.
+            context_parallel_size: So many neighbouring ranks get the same batch, and share out its positions.
+            expert_parallel_size: Stage 3: a transformers model's experts are spread over so many ranks, and tokens
+                travel to them.
             ddp_arguments: `find_unused_parameters`, `static_graph` and `gradient_as_bucket_view` are accepted, since
                 the result is DDP's with either value. DDP's other arguments are refused, with what to pass instead.
 
@@ -167,7 +174,8 @@ class StrategyBase(_DDPStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        size = self.tensor_parallel_size  # the ranks of one such group get the same data
+        # The ranks of one such group get the same data.
+        size = self.tensor_parallel_size * self.settings.context_parallel_size
         return {"num_replicas": self.world_size // size, "rank": self.global_rank // size}
 
     @override

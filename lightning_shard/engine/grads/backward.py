@@ -108,6 +108,15 @@ class Backward:
         self._open_staging(gradient.bucket)
         return gradient.bucket.target(gradient)
 
+    def add_to_shard(self, sharded: ShardedParam, terms: Tensor) -> None:
+        """For a stack of experts, whose gradient has been summed where its shard lies. See Note [Experts]."""
+        if backward_id() != self._backward_id:
+            self._enter()
+        bucket = (self._reducer.gradient_of.get(sharded) or _unfrozen_too_late(sharded)).bucket
+        self._streams.order()
+        bucket.add_to_shard(terms, self._reducer.base_factor(bucket))
+        self._streams.order()
+
     def stage(self, sharded_params: list[ShardedParam], grads: Sequence[Tensor | None]) -> bool:
         """Adds gradients that autograd has not accumulated, if their parameters are all in one bucket."""
         if backward_id() != self._backward_id:

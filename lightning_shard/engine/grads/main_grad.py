@@ -39,7 +39,7 @@ from lightning_shard.engine.comm.pool import Workspace
 from lightning_shard.engine.grads.host_shard import HostShard
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.plan.settings import DTYPES
-from lightning_shard.kernels.accumulate import accumulate_many, try_copy_many
+from lightning_shard.kernels.accumulate import accumulate, accumulate_many, try_copy_many
 
 
 class SumState(IntEnum):
@@ -316,6 +316,32 @@ class GradBucket:
             self.transfer.afterwards.insert(0, host.wait)
         self.transfer.afterwards.append(partial(self._finish_transfer, into))
         return self.transfer
+
+    def add_to_shard(self, terms: Tensor, base: Tensor) -> None:
+        """Adds the rows, each of the shard's size, with no transfer. Only for a bucket of one parameter at stage 3."""
+        if not self._views:
+            self._allocate(base)
+            self._workspace.release()  # type: ignore[union-attr]
+        elif self.transfer is not None:
+            self.transfer.wait()
+        if self._host_shard is None and not self.holds_device_memory:
+            if self.summed:
+                self._bring_back()
+            self._memory.acquire()  # type: ignore[union-attr]
+            self.shard, self.pieces = self._shard_and_pieces
+            self.holds_device_memory = True
+        self.reopen(base)
+        overwrite = not self.summed
+        sums = self.shard if self._host_shard is None else self._sum_on_device(with_values=not overwrite)
+        if self._host_shard is not None:
+            self._host_shard.wait()
+        for number, term in enumerate(terms):
+            accumulate(sums, term, overwrite=overwrite and not number)
+        if self._host_shard is not None:
+            self._host_shard.to_host(sums)
+        self.summed = self.used = self.all
+        self.has_new_terms = True
+        self.rebased_alone = True  # so a replica that has added nothing opens its sum too
 
     def all_reduce_replicas(self) -> Transfer:
         """Starts the sum over the replicas. Collective.

@@ -28,3 +28,10 @@ def replace_forward(
 def _named_as(stock: Callable[..., Any], ours: Any) -> Callable[..., Any]:
     """A pickle then finds the stock method by its name, `inspect` shows its arguments, and TorchScript compiles it."""
     return functools.update_wrapper(FunctionType(ours.__code__, ours.__globals__), stock, updated=())
+
+
+def view_with(module: nn.Module, attributes: dict[str, Any]) -> Any:
+    """The module for one call, sharing all but these attributes. They may hide its parameters."""
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), **attributes)
+    return view

@@ -9,8 +9,11 @@ from torch import nn
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.grads.backward import Backward
+from lightning_shard.engine.hooks.activation_offload import ActivationOffload
 from lightning_shard.engine.hooks.casting import install_casts
+from lightning_shard.engine.hooks.context_parallel import connect_group, share_sequences
 from lightning_shard.engine.hooks.copies import hidden_from_copies, make_copies_ordinary
+from lightning_shard.engine.hooks.experts import keep_experts_in_place
 from lightning_shard.engine.hooks.layer_scope import give_scope
 from lightning_shard.engine.hooks.recompute import checkpoint_activations
 from lightning_shard.engine.hooks.recurrent import keep_weights_in_place
@@ -50,8 +53,13 @@ def hook_into_modules(
         for module, numbers in units.needs.items():
             scopes.append(UnitScope(module, gatherer, [gatherer.units[number] for number in numbers]))
             undo.callback(scopes[-1].remove)
+        if settings.expert_parallel_size > 1:
+            keep_experts_in_place(root, weights, backward, undo)
+        if settings.context_parallel_size > 1:
+            share_sequences(root, connect_group(weights, undo), undo)
+        offload = ActivationOffload(weights.mesh.device) if settings.activation_offload else None
         for module in recomputed:
-            undo.callback(checkpoint_activations(module, units.enclosing.get(module)))
+            undo.callback(checkpoint_activations(module, units.enclosing.get(module), offload))
     return scopes
 
 

@@ -20,17 +20,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_shard._compat import module_private, transformers_private
+from lightning_shard.engine.hooks.activation_offload import ActivationOffload
 from lightning_shard.engine.hooks.unit_scope import scope_of
 
 _INNER = "_lightning_shard_inner_forward"
 _GATHERING = "_lightning_shard_gathering"
+_OFFLOAD = "_lightning_shard_activation_offload"
 _HAS_SWITCH = "_lightning_shard_has_checkpointing_switch"
 # Attributes of these types often describe a buffer, as the length of a table does, and must stay in step with it.
 _PLAIN_TYPES = frozenset({bool, int, float, str, NoneType, Tensor, torch.Size, torch.dtype, torch.device})
 _LAZY_COPY_BYTES = 2**16
 
 
-def checkpoint_activations(module: nn.Module, gathering: nn.Module | None) -> Callable[[], None]:
+def checkpoint_activations(
+    module: nn.Module, gathering: nn.Module | None, offload: ActivationOffload | None = None
+) -> Callable[[], None]:
     """`gathering` is the module whose forward gathers this one's parameters. Returns what undoes the change."""
     # transformers' layers have a switch of their own, which acts only in train mode. It also spares them the cache.
     switch = transformers_private.checkpointing_attributes(module, partial(_checkpoint, module))
@@ -38,6 +42,7 @@ def checkpoint_activations(module: nn.Module, gathering: nn.Module | None) -> Ca
         **(switch or {}),
         _HAS_SWITCH: switch is not None,
         _GATHERING: gathering,
+        _OFFLOAD: offload,
         _INNER: vars(module).get("forward"),
         "forward": MethodType(forward, module),
     }
@@ -62,6 +67,8 @@ def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _checkpoint(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (offload := getattr(module, _OFFLOAD)) is not None:
+        return _checkpoint_on_host(offload, module, function, args, kwargs)
     starts: list[_Start] = []
 
     def run(*args: Any) -> Any:
@@ -74,6 +81,21 @@ def _checkpoint(module: nn.Module, function: Callable[..., Any], /, *args: Any, 
         return function(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)
+
+
+@torch.compiler.disable
+def _checkpoint_on_host(
+    offload: ActivationOffload, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    starts: list[_Start] = []
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if starts:
+            return starts[0].run_again(function, args, kwargs)
+        starts.append(_Start(module, args, kwargs))
+        return function(*args, **kwargs)
+
+    return offload.checkpoint(run, args, kwargs)
 
 
 class _Start:

@@ -81,6 +81,12 @@ def saving_notes() -> contextlib.AbstractContextManager[Any]:
     return saved_tensors_hooks(ours, unpack)
 
 
+def saves_notes() -> bool:
+    """Whether the hooks in force are these, and not a checkpoint's or the user's."""
+    hooks = torch_private.saved_tensor_hooks()
+    return hooks is not None and hooks[0] is _pack
+
+
 @hidden_from_selective_checkpointing
 @torch_private.never_compiled
 def _pack(tensor: Tensor) -> _SavedCopy | _SavedExactly | tuple[Tensor, int]:

@@ -61,6 +61,9 @@ def inspect_model(root: nn.Module, settings: Settings) -> Inspection:
     large = _large_components(root, list(subclasses)) if subclasses and settings.shards_parameters else {}
     units = plan_units(root, {*names, *large}, settings) if settings.shards_parameters else UnitPlan({}, {}, {})
     params = [ParamInfo(name, param, units.unit_of.get(param)) for param, name in names.items()]
+    gathered = {number for numbers in units.needs.values() for number in numbers}
+    for info in params:
+        info.is_expert_stack = info.unit is not None and info.unit not in gathered
     choose_copies(root, params, settings)
     _refuse_shared_memory(params)
     carriers: dict[Tensor, dict[str, nn.Parameter]] = {}
@@ -78,9 +81,10 @@ def spec_of(info: ParamInfo, role: Role, settings: Settings) -> ParameterSpec:
     if role.trainable:
         in_half = info.allows_half and not precision.master_grad
         grad_dtype = precision.half if in_half else torch.promote_types(info.copy_dtype, torch.float32)
-    if role.whole_cut and isinstance(info.param, DTensor):
+    if role.whole_cut and (isinstance(info.param, DTensor) or info.is_expert_stack):
+        kind = "expert" if info.is_expert_stack else "tensor"
         raise ValueError(
-            f"The optimizer of {info.name} needs whole tensors, but tensor parallelism has split it. For such "
+            f"The optimizer of {info.name} needs whole tensors, but {kind} parallelism has split it. For such "
             "parameters use an element-wise optimizer (AdamW, SGD and their like) or DistributedFusedLamb."
         )
     key = BucketKey(
@@ -112,6 +116,11 @@ def _is_shardable(name: str, param: Tensor) -> bool:
     )
     plain = plain and param.layout == torch.strided and not param.is_quantized
     if param.requires_grad and not (plain and param.is_floating_point()):
+        if cls.__module__.startswith("torchao.float8"):
+            raise ValueError(
+                f"{name} was prepared for torchao's float8 all-gather, which only FSDP2 carries out. Pass "
+                "enable_fsdp_float8_all_gather=False to Float8LinearConfig. The products are still in float8."
+            )
         raise ValueError(
             f"{name} is a trainable {cls.__name__} of {param.dtype} and {param.layout}, which cannot be sharded. "
             "Freeze it, or keep it as a dense real nn.Parameter (torch.view_as_real, for complex values)."

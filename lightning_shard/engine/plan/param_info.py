@@ -24,6 +24,7 @@ class ParamInfo:
         self.unit = unit  # at stage 3; None if the parameter stays whole on every rank
         self.copy_dtype = param.dtype  # of the copy that the model computes with
         self.is_wrapped = unit is not None  # whether it becomes a sharded tensor
+        self.is_expert_stack = False  # see Note [Experts]
         self.allows_half = False  # whether it is one of the large weights that a half dtype may hold
         self.given_dtype = param.dtype
         self.given_class = class_of_parameter(param)

@@ -77,19 +77,29 @@ class Settings:
     activation_checkpointing: Sequence[Selector] = ()
     state_dtype: StateDtype = "fp32"
     replay: bool = True
+    activation_offload: bool = False
+    context_parallel_size: int = 1
+    expert_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, (1, 2, 3))
         require_choice("reduce_dtype", self.reduce_dtype, list(DTYPES))
         require_choice("state_dtype", self.state_dtype, ("fp32", "int8"))
         require_count("bucket_size", self.bucket_size, 1, [None])
+        require_count("context_parallel_size", self.context_parallel_size, 1)
+        require_count("expert_parallel_size", self.expert_parallel_size, 1)
         require_count("persist_below", self.persist_below, 0)
         require_choice("fuse_grad_accumulation", self.fuse_grad_accumulation, ("auto", True, False))
-        for name in ("overlap", "sync_buffers", "offload", "reshard_after_forward", "replay"):
+        for name in ("overlap", "sync_buffers", "offload", "reshard_after_forward", "replay", "activation_offload"):
             require_choice(name, getattr(self, name), (True, False))
         for name in ("unit_classes", "replicated_classes", "activation_checkpointing"):
             if name != "unit_classes" or self.unit_classes is not None:
                 object.__setattr__(self, name, as_selectors(name, getattr(self, name)))
+        if self.activation_offload and not self.activation_checkpointing:
+            raise ValueError(
+                "activation_offload=True moves the inputs of checkpointed blocks. Name those in "
+                "activation_checkpointing."
+            )
         if self.offload and not self.shards_gradients:
             raise ValueError("offload=True needs stage=2 or stage=3: stage 1 keeps whole gradients on the device.")
 
@@ -109,6 +119,8 @@ class Settings:
                 "reduce_dtype='fp16' needs dtype='fp16', whose loss scale keeps gradients in range. "
                 "Choose one of: 'fp32', 'bf16'."
             )
+        if self.expert_parallel_size > 1 and not self.shards_parameters:
+            raise ValueError("expert_parallel_size needs stage=3: the other stages keep every expert on every rank.")
         stage_3_only = ("unit_classes", "replicated_classes", "persist_below", "reshard_after_forward")
         given = [f.name for f in fields(self) if f.name in stage_3_only and getattr(self, f.name) != f.default]
         if given and not self.shards_parameters:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_shard._compat import transformers_private
 from lightning_shard.engine.plan.components import elements_of
+from lightning_shard.engine.plan.experts import expert_layers, stacked_matrices
 from lightning_shard.engine.plan.selection import select_modules
 from lightning_shard.engine.plan.settings import Settings
 
@@ -31,6 +32,12 @@ def plan_units(root: nn.Module, params: set[Tensor], settings: Settings) -> Unit
     replicated += [module for module in root.modules() if isinstance(module, torch.jit.ScriptModule)]  # take no hooks
     kept = {param for module in replicated for param in module.parameters()}
     released = {param for param in params if elements_of(param) >= max(settings.persist_below, 1) and param not in kept}
+    experts = [param for layer in expert_layers(root, settings).values() for param in stacked_matrices(layer).values()]
+    if not kept.isdisjoint(experts):
+        raise ValueError(
+            "replicated_classes keeps experts whole that expert_parallel_size spreads. Remove one of them."
+        )
+    released.difference_update(experts)
     if settings.unit_classes is None:
         size = sum(map(elements_of, root.parameters()))
         blocks = set(_blocks(root, frozenset(), size // 4))
@@ -61,6 +68,8 @@ def plan_units(root: nn.Module, params: set[Tensor], settings: Settings) -> Unit
     for modules, number in numbers.items():
         for module in modules:
             needs.setdefault(module, []).append(number)
+    # Each stack of experts is a unit that no module gathers: see Note [Experts].
+    unit_of.update({param: number for number, param in enumerate(dict.fromkeys(experts), len(numbers))})
     return UnitPlan(unit_of, needs, enclosing)
 
 

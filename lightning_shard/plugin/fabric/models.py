@@ -21,6 +21,7 @@ from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.engine import Engine
 from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.params.bucket import sharded_param_of
+from lightning_shard.engine.plan.experts import expert_layers
 from lightning_shard.engine.plan.selection import Selector, select_modules
 from lightning_shard.engine.plan.settings import Settings
 from lightning_shard.engine.update.kinds import parameters_of
@@ -40,6 +41,7 @@ class ShardedModels:
         self.engines: weakref.WeakKeyDictionary[Engine, None] = weakref.WeakKeyDictionary()  # in order
         self._waiting: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()  # for their models
         self._unmatched = {(option, each) for option, given in _selectors(settings).items() for each in given or ()}
+        self._lacks_experts = settings.expert_parallel_size > 1
 
     def add(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
         try:
@@ -61,6 +63,8 @@ class ShardedModels:
         if self._unmatched:
             option, selector = min(self._unmatched, key=str)
             raise ValueError(f"{option} names {selector!r}, which is no module of any model that has been set up.")
+        if self._lacks_experts:
+            raise ValueError("expert_parallel_size needs a transformers model with experts, and none has been set up.")
         # An optimizer with no sharded parameter at all runs as it is, as under DDP, unless the loss is scaled.
         if optimizer_shard_of(optimizer) is None and (
             self._loss_scale.enabled or any(map(sharded_param_of, parameters_of(optimizer)))
@@ -114,6 +118,11 @@ class ShardedModels:
                         names = [name for name, each in member.named_modules(prefix=str(index)) if each in found]
                         kept += map(glob.escape, names) if isinstance(root, _Joined) else [selector]
             chosen[option] = None if given and not kept and option == "unit_classes" else given and kept
+        chosen["activation_offload"] = self.settings.activation_offload and bool(chosen["activation_checkpointing"])
+        if expert_layers(root, self.settings):
+            self._lacks_experts = False
+        else:
+            chosen["expert_parallel_size"] = 1
         precision = replace(self.settings.precision, keep_fp32=chosen.pop("keep_fp32"))
         return replace(self.settings, precision=precision, **chosen)
 

@@ -1,0 +1,1 @@
+"""A cross-entropy that never holds the logits."""
