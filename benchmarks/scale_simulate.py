@@ -18,10 +18,10 @@ from benchmarks.gpu_checks import training
 from benchmarks.workload import Workload
 from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.control import Control
-from lightning_shard.engine.comm.mesh import Mesh, grid_from_sizes
+from lightning_shard.engine.comm.mesh import Mesh, Route, grid_from_sizes
 from lightning_shard.engine.engine import Engine
 from lightning_shard.engine.grads.loss_scale import LossScale
-from lightning_shard.engine.plan.footprint import footprint
+from lightning_shard.engine.plan.footprint import footprint, wire_dtype_of
 from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
 from lightning_shard.meta_init.materializer import set_source
 from lightning_shard.values import StoredValue
@@ -38,6 +38,9 @@ class FakeMesh(Mesh):
     def __init__(self, control, ranks):
         super().__init__(control, grid_from_sizes(ranks, None, 1), torch.device("meta"))
 
+    def _route(self, over):
+        return Route(0, [False] * self.size(over), [], has_relays=False)
+
     def add_buffer_group(self):
         """The one fake group serves all axes."""
 
@@ -51,7 +54,7 @@ class Traffic:
     sent_bytes: int
 
 
-def traffic(layouts, shards):
+def traffic(layouts, settings, shards):
     """What a rank takes part in during a step of one micro-batch. For stage 3 it is an upper bound."""
     units = {layout.key.unit for layout in layouts} - {None}
     # The all-reduces of the norms and of the skip flag. A unit's buckets are gathered in one collective.
@@ -59,7 +62,7 @@ def traffic(layouts, shards):
     for layout in layouts:
         gathers = 1 if layout.key.unit is None else 2
         count += 1 + (layout.key.unit is None)
-        moved += layout.size * (layout.key.grad_dtype.itemsize + gathers * layout.key.dtype.itemsize)
+        moved += layout.size * (wire_dtype_of(layout.key, settings).itemsize + gathers * layout.key.dtype.itemsize)
     return Traffic(count, moved * (shards - 1) // shards)
 
 
@@ -100,7 +103,7 @@ def simulate(model, ranks, stage):
         "parameters": count,
         "bytes": footprint(layouts, settings).device,
         "padding": sum(layout.size for layout in layouts) / count - 1,
-        "traffic": traffic(layouts, ranks),
+        "traffic": traffic(layouts, settings, ranks),
         "set_up": set_up,
     }
 

@@ -17,7 +17,7 @@ from lightning_shard.engine.engine import Engine, engine_of
 from lightning_shard.engine.hooks import fusing, stock_layers
 from lightning_shard.engine.params.bucket import Bucket, sharded_param_of
 from lightning_shard.engine.plan.components import components_of, elements_of
-from lightning_shard.engine.plan.footprint import Footprint, footprint
+from lightning_shard.engine.plan.footprint import Footprint, footprint, wire_dtype_of
 from lightning_shard.engine.plan.half_copies import exact_parameters, origin_of
 from lightning_shard.engine.plan.selection import select_modules
 
@@ -35,6 +35,7 @@ class BucketDescription:
     weight_dtype: str
     master_dtype: str
     grad_dtype: str | None  # None: frozen
+    wire_dtype: str | None  # in which its gradients travel
     whole_tensors: bool  # each tensor's master and state lie on one rank, because the optimizer needs them whole
     device_bytes: int
     host_bytes: int
@@ -84,7 +85,8 @@ class Description:
                 for index, unit in enumerate(self.units)
             ]
             parts.append(_table(["Unit", "Gathered by", "Elements", "Gathered size"], rows))
-        head = ["Bucket", "Parameters", "Elements", "Weights", "Masters", "Gradients", "Cut", "On device", "On host"]
+        dtypes = ["Weights", "Masters", "Gradients", "Wire"]
+        head = ["Bucket", "Parameters", "Elements", *dtypes, "Cut", "On device", "On host"]
         parts.append(_table(head, list(map(_row, self.buckets))))
         for title, reasons in (("Stayed fp32", self.fp32), ("Stayed whole", self.whole), ("Unfused", self.unfused)):
             lines = []
@@ -182,6 +184,7 @@ def _bucket(bucket: Bucket) -> BucketDescription:
         weight_dtype=_name(key.dtype),
         master_dtype=_name(key.master_dtype),
         grad_dtype=None if key.grad_dtype is None else _name(key.grad_dtype),
+        wire_dtype=None if key.grad_dtype is None else _name(wire_dtype_of(key, bucket.context.settings)),
         whole_tensors=key.whole_cut,
         device_bytes=held.device,
         host_bytes=held.host,
@@ -272,6 +275,7 @@ def _row(bucket: BucketDescription) -> list[str]:
         bucket.weight_dtype,
         bucket.master_dtype,
         bucket.grad_dtype or "frozen",
+        bucket.wire_dtype or "-",
         "by tensor" if bucket.whole_tensors else "even",
         *(readable_size(size) if size else "-" for size in (bucket.device_bytes, bucket.host_bytes)),
     ]

@@ -33,6 +33,8 @@ class StepStatistics:
         - `transfer_wait_seconds`: how long computation stood still for weights or gradients.
         - `rank_wait_seconds`: how long the host waited for other ranks.
         - `bytes_sent`: weights, gradients and buffers that this rank has sent.
+        - `bytes_within_nodes` and `bytes_between_nodes`: those of them that went to its own node, and to others. A
+          backend's own collective counts as a ring over the ranks in their order.
         """
         before, self._last = self._last, _totals()
         return {prefix + name: float(total - before[name]) for name, total in self._last.items()}
@@ -50,5 +52,7 @@ def _totals() -> dict[str, float]:
         "plan_departures": meter.plan_departures,
         "transfer_wait_seconds": meter.seconds("transfers"),
         "rank_wait_seconds": meter.seconds("ranks"),
-        "bytes_sent": meter.bytes_sent,
+        "bytes_sent": meter.bytes_within_nodes + meter.bytes_between_nodes,
+        "bytes_within_nodes": meter.bytes_within_nodes,
+        "bytes_between_nodes": meter.bytes_between_nodes,
     }

@@ -91,7 +91,7 @@ def assert_a_fair_table(rows):
         assert "error" not in row, row["error"]
         assert 0 < row["loss_gap"] < 0.01
         assert row["beside_DDP"] == pytest.approx(row["tokens_a_second"] / ddp["tokens_a_second"], rel=0.1)
-        assert "bf16 wire" in row["name"] or row["peak_GiB"] < 0.8 * ddp["peak_GiB"]
+        assert row["peak_GiB"] < 0.8 * ddp["peak_GiB"]
 
 
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):

@@ -1,18 +1,37 @@
 """Sends CPU tensors through the collectives that NCCL uses, and counts calls of `torch.distributed`."""
 
 import contextlib
+import os
 from unittest import mock
 
 import torch.distributed as dist
 
 from lightning_shard.engine.comm import collectives, mesh
+from lightning_shard.engine.comm.control import connect
 
 NATIVE_REDUCTIONS = ("reduce_scatter_single", "reduce_scatter_tensor", "reduce", "all_to_all_single")
 
 
+def on_nodes(sizes):
+    """Before the first model is sharded: puts so many ranks on each node. Returns every rank's node."""
+    node_of = [node for node, size in enumerate(sizes) for _ in range(size)]
+    os.environ["NODE_RANK"] = str(node_of[dist.get_rank()])
+    return node_of
+
+
 @contextlib.contextmanager
 def spying(names, note):
-    """Calls `note(*args)` before each of these collectives, as far as this torch has them. No tensor is kept."""
+    """Calls `note(*args)` before each of these collectives, as far as this torch has them. No tensor is kept.
+
+    "send" stands for the engine's transfers from point to point, and gives the tensor and the group.
+    """
+    host_group = connect().group if "send" in names else None  # on which the ranks only agree
+    send = dist.ProcessGroup.send
+
+    def spy_on_send(group, tensors, *args):
+        if group is not host_group:
+            note(tensors[0], group)
+        return send(group, tensors, *args)
 
     def spy(collective):
         def call(*args, **kwargs):
@@ -23,7 +42,9 @@ def spying(names, note):
 
     with contextlib.ExitStack() as stack:
         for name in names:
-            if hasattr(dist, name):
+            if name == "send":
+                stack.enter_context(mock.patch.object(dist.ProcessGroup, name, spy_on_send))
+            elif hasattr(dist, name):
                 stack.enter_context(mock.patch.object(dist, name, spy(getattr(dist, name))))
         yield
 

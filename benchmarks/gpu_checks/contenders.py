@@ -67,7 +67,7 @@ CONTENDERS = {
     "stage 1": partial(_ours, stage=1),
     "stage 2": partial(_ours, stage=2),
     "stage 3": partial(_ours, stage=3),
-    "stage 3, bf16 wire": partial(_ours, stage=3, reduce_dtype="bf16"),
+    "stage 3, fp32 wire": partial(_ours, stage=3, reduce_dtype="fp32"),
     "stage 3, offload": partial(_ours, stage=3, offload=True),
 }
 

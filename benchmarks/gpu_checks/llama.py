@@ -25,7 +25,7 @@ SIZES = {
     "3B": Size(layers=28, width=3072, hidden=8192, heads=24),
     "8B": Size(layers=32, width=4096, hidden=14336, heads=32, tied=False),
 }
-NAMES = ("DDP", "FSDP2, not resharding", "FSDP2, resharding", "stage 1", "stage 2", "stage 3", "stage 3, bf16 wire")
+NAMES = ("DDP", "FSDP2, not resharding", "FSDP2, resharding", "stage 1", "stage 2", "stage 3", "stage 3, fp32 wire")
 # DDP holds 16 bytes a parameter, and a second set of gradients while it lays out its buckets.
 _DDP_BYTES_A_PARAMETER = 20
 _ACTIVATIONS_AND_RESERVE = 7 * 2**30

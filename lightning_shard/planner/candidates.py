@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_shard.engine.plan.components import held_bytes
-from lightning_shard.engine.plan.footprint import Footprint, footprint, storage_plan_of
+from lightning_shard.engine.plan.footprint import Footprint, footprint, storage_plan_of, wire_dtype_of
 from lightning_shard.engine.plan.inspection import Role, inspect_model, spec_of
 from lightning_shard.engine.plan.layout import BucketLayout, lay_out
 from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
@@ -109,8 +109,12 @@ def _working_bytes(buckets: Sequence[BucketLayout], settings: Settings) -> int:
     units: Counter[int] = Counter()
     for bucket in buckets:
         kind = bucket.key
-        if kind.grad_dtype is not None and not storage_plan_of(kind, settings).full_grad:
-            staged.append(bucket.size * kind.grad_dtype.itemsize)
+        if kind.grad_dtype is not None:
+            wire = wire_dtype_of(kind, settings)
+            rounded = (bucket.size - bucket.shard_size(0)) * wire.itemsize * (wire != kind.grad_dtype)
+            # The terms that are sent and received take the staging buffer's place, if there is one.
+            is_in_place = storage_plan_of(kind, settings).full_grad
+            staged.append(2 * rounded if is_in_place else bucket.size * kind.grad_dtype.itemsize)
         if kind.unit is not None:
             units[kind.unit] += bucket.size * kind.dtype.itemsize
     return sum(sum(heapq.nlargest(_BUFFERS_AT_ONCE, sizes)) for sizes in (staged, units.values()))

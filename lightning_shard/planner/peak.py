@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_shard.engine.plan.footprint import storage_plan_of
+from lightning_shard.engine.plan.footprint import storage_plan_of, wire_dtype_of
 from lightning_shard.engine.plan.layout import BucketLayout
 from lightning_shard.engine.plan.lookahead import enough_ahead, units_ahead
 from lightning_shard.engine.plan.settings import Settings
@@ -138,10 +138,13 @@ class _Gradients:
             self.held, bucket.unstaged = self.held - bucket.unstaged, 0
         if bucket.is_staging:
             self._await_all_but_one()
-            # Point to point, each other rank's term needs a buffer, but for one that can land in a new sum.
-            lands = not (bucket.has_sum or bucket.sums_in_place)
-            bucket.received = max(bucket.peers - lands, 0) * bucket.shard_bytes * self._point_to_point
-            self._allocate(bucket.take_sum() + bucket.received + bucket.offloaded_bytes)
+            sent = bucket.wire_bytes * bucket.is_rounded
+            received = bucket.wire_bytes * (bucket.is_rounded or self._point_to_point)
+            # Rounded terms are copies, so the staging buffer can go, unless the sum so far has yet to come up.
+            released = bucket.staging_bytes * (bucket.is_rounded and not (bucket.offloaded_bytes and bucket.has_sum))
+            self._allocate(bucket.take_sum() + bucket.offloaded_bytes + sent)
+            self._allocate(received - released)
+            bucket.in_flight = bucket.staging_bytes - released + sent + received
             self._in_flight.append(bucket)
             bucket.is_staging = False
 
@@ -155,7 +158,7 @@ class _Gradients:
 
     def _finish(self, bucket: _Bucket) -> None:
         self._in_flight.remove(bucket)
-        self.held -= bucket.staging_bytes + bucket.received
+        self.held -= bucket.in_flight
         self._on_their_way_down.append(bucket.offloaded_bytes)
         if len(self._on_their_way_down) > _IN_TRANSIT:
             self.held -= self._on_their_way_down.popleft()
@@ -166,13 +169,16 @@ class _Bucket:
         key, storage = layout.key, storage_plan_of(layout.key, settings)
         assert key.grad_dtype is not None
         whole, shard = (count * key.grad_dtype.itemsize for count in (layout.size, layout.shard_size(0)))
-        self.size, self.peers, self.shard_bytes = layout.size, len(layout.bounds) - 2, shard
+        wire = wire_dtype_of(key, settings)
+        self.size = layout.size
+        self.wire_bytes = (layout.size - layout.shard_size(0)) * wire.itemsize  # sent, and about as many received
+        self.is_rounded = wire != key.grad_dtype and self.wire_bytes > 0
         self.sums_in_place = storage.full_grad
         self.gradient_bytes = {slot.index: slot.numel * key.dtype.itemsize for slot in layout.slots}
         self.staging_bytes = 0 if storage.full_grad else whole
         self.sum_bytes = 0 if storage.on_host else whole if storage.full_grad else shard
         self.offloaded_bytes = shard * storage.on_host  # it is summed on the device, and then sent to the host
-        self.unstaged = self.received = 0
+        self.unstaged = self.in_flight = 0
         self.has_sum = self.is_staging = False
 
     def take_sum(self) -> int:

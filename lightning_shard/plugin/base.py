@@ -55,7 +55,7 @@ class StrategyBase(_DDPStrategy):
         self,
         stage: int = Settings.stage,
         dtype: DtypeName | None = None,
-        reduce_dtype: DtypeName = Settings.reduce_dtype,
+        reduce_dtype: DtypeName | None = Settings.reduce_dtype,
         bucket_size: int | None = Settings.bucket_size,
         overlap: bool = Settings.overlap,
         fuse_grad_accumulation: Fusion = Settings.fuse_grad_accumulation,
@@ -90,7 +90,8 @@ class StrategyBase(_DDPStrategy):
         Args:
             stage: 1 shards masters and optimizer state, 2 gradients too, and 3 parameters too.
             dtype: "bf16", "fp16" or "fp32". None follows `Trainer(precision=...)`.
-            reduce_dtype: The dtype in which gradients travel. They are summed in fp32 whatever it is.
+            reduce_dtype: The dtype in which all gradients travel. By default each travels in the dtype that its weight
+                is computed with. They are summed in fp32 whatever it is.
             bucket_size: Elements per bucket. By default a 16th of the model, from 2 to 34 million, or more beyond
                 32 ranks.
             overlap: Let transfers run beside computation.

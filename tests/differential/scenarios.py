@@ -130,6 +130,8 @@ def _settings(dice, world, architecture):
     settings |= {name: dice.choice(values) for name, (share, values) in options.items() if dice.chance(share)}
     if settings.get("dtype") == "fp16":
         settings |= {"init_scale": 256.0, "growth_interval": 2}
+    if settings.get("fuse_grad_accumulation") is False and "dtype" in settings:
+        settings["reduce_dtype"] = "fp32"  # these are compared without any slack for rounding: see check.py
     return settings
 
 

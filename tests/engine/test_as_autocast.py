@@ -136,7 +136,7 @@ def require_results_of_autocast(build, prepare=lambda model: model):
         expected.append((losses[dist.get_rank()].detach(), grads))
         optimizer.step()
     for stage in STAGES:
-        run = Sharded(stage, build(), slow_sgd, dtype="bf16", fuse_grad_accumulation=False)
+        run = Sharded(stage, build(), slow_sgd, dtype="bf16", fuse_grad_accumulation=False, reduce_dtype="fp32")
         model = prepare(run.model)
         for step in range(2):
             run.optimizer.zero_grad()
@@ -196,7 +196,7 @@ def test_autograd_keeps_no_cast_of_a_layers_own_weight():
 @on_ranks(2)
 def test_a_large_embedding_gives_its_own_dtype_and_sums_repeated_rows_in_fp32(repeats):
     for stage in STAGES:
-        run = Sharded(stage, nn.Embedding(LARGE_EMBEDDING // 8, 8), slow_sgd, dtype="bf16")
+        run = Sharded(stage, nn.Embedding(LARGE_EMBEDDING // 8, 8), slow_sgd, dtype="bf16", reduce_dtype="fp32")
         assert computed_with(run.model.weight).dtype == torch.bfloat16
         with run.autocast():
             rows = run.model(torch.arange(3 * repeats) % 2)

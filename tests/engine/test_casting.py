@@ -151,7 +151,7 @@ def test_outside_autocast_the_model_computes_in_fp32(promote):
     expected, data = build(), batch(0, 0)
     loss_of(expected, data).backward()
     for stage in STAGES:
-        run = Sharded(stage, build(), dtype="bf16", promote=promote)
+        run = Sharded(stage, build(), dtype="bf16", promote=promote, reduce_dtype="fp32")
         with torch.inference_mode():
             assert_close(run.model(data[0]), expected(data[0]))
         loss_of(run.model, data).backward()
@@ -162,7 +162,7 @@ def test_outside_autocast_the_model_computes_in_fp32(promote):
 @on_ranks(2)
 def test_a_layer_that_leaves_autocast_computes_in_fp32():
     for stage in STAGES:
-        runs = [Sharded(stage, mixed(), dtype="bf16", keep_fp32=kept) for kept in ([], ["Router"])]
+        runs = [Sharded(stage, mixed(), dtype="bf16", keep_fp32=kept, reduce_dtype="fp32") for kept in ([], ["Router"])]
         for run in runs:
             run.backward(0)
         exactly(*(run.model.head.weight.grad.clone() for run in runs))

@@ -82,7 +82,8 @@ def test_losses_equal_one_process(name):
 @on_ranks(2)
 def test_in_bf16_stage_3_gives_what_stage_2_does():
     for name, loss in LOSSES.items():
-        runs = [Sharded(stage, Net(depth=0), dtype="bf16") for stage in (2, 3)]
+        # The stages cut their buckets differently, and an element's owner does not round its own term for the wire.
+        runs = [Sharded(stage, Net(depth=0), dtype="bf16", reduce_dtype="fp32") for stage in (2, 3)]
         with naming(name):
             for run in runs:
                 run.train(1, loss=loss)

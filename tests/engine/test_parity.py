@@ -105,7 +105,13 @@ def check_half(dtype):
     for stage in STAGES:
         # Unfused, each gradient is rounded just as the reference's is.
         assert_close(train(stage, dtype=dtype, fuse_grad_accumulation=False, **scaling), expected, **FP32)
-        for options in ({}, {"reduce_dtype": dtype}, {"master_grad": False}, {"offload": stage > 1}):
+        for options in (
+            {},
+            {"reduce_dtype": "fp32"},
+            {"reduce_dtype": dtype},
+            {"master_grad": False},
+            {"offload": stage > 1},
+        ):
             result = train(stage, dtype=dtype, **options, **scaling)
             by_stage.setdefault(stage, result)
             for name, weight in result.items():

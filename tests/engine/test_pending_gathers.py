@@ -22,6 +22,7 @@ from tests.engine.side_by_side import Sharded, exactly, naming, on_ranks
 from tests.marks import HAS_TORCHSCRIPT
 from tests.plugin.habits import on
 from tests.training import Module, Net, batch, batches, loader, strategy, trainer
+from tests.transports import spying
 
 
 @contextlib.contextmanager
@@ -119,12 +120,13 @@ def test_buffers_do_not_queue_behind_the_weights():
     model = Net()
     model.register_buffer("table", torch.ones(3))
     run = Sharded(2, model)
+    sent_on = set()
     with (
         mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast,
-        mock.patch.object(dist, "isend", wraps=dist.isend) as send,
+        spying(["send"], lambda _, group: sent_on.add(group)),
     ):
         run.train(2)
-    assert pending(model) and broadcast.call_args.kwargs["group"] is not send.call_args.kwargs["group"]
+    assert pending(model) and sent_on and broadcast.call_args.kwargs["group"] not in sent_on
 
 
 class ByPointer(Net):

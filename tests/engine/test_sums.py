@@ -61,7 +61,7 @@ def test_without_master_grad_they_are():
 def test_small_terms_are_not_lost_over_ranks(native):
     with transport(native):
         for stage in STAGES:
-            for options in ({}, {"reduce_dtype": "bf16"}, {"shard_size": 2}):
+            for options in ({}, {"reduce_dtype": "bf16"}, {"shard_size": 2, "reduce_dtype": "fp32"}):
                 assert summed(stage, [2**-9 if dist.get_rank() else 1], **options) == [(1 + 3 * 2**-9) / 4] * 2
             # What travels between replicas is a shard group's sum. These two are exact in bf16, and their sum is not.
             terms = [[0.5], [0.5], [2**-9], [2**-10]][dist.get_rank()]
@@ -74,7 +74,7 @@ def test_small_terms_are_not_lost_over_ranks(native):
 @pytest.mark.parametrize("native", [False, True])
 @on_ranks(4)
 def test_replicas_use_the_half_wire_and_get_the_same_bits(native):
-    carriers = ["isend", "all_reduce", "all_gather_single", "all_gather_into_tensor", *NATIVE_REDUCTIONS]
+    carriers = ["send", "all_reduce", "all_gather_single", "all_gather_into_tensor", *NATIVE_REDUCTIONS]
     with transport(native):
         for shard_size in (1, 2):
             exact, run = (Sharded(2, shard_size=shard_size, reduce_dtype=wire) for wire in ("fp32", "bf16"))
@@ -115,15 +115,16 @@ def test_additions_for_a_bucket_do_not_grow_with_the_ranks():
 @pytest.mark.parametrize("native", [False, True])
 @on_ranks(2)
 def test_the_dtype_on_the_wire(native):
-    cases = [({}, torch.float32), ({"reduce_dtype": "bf16"}, torch.bfloat16), ({"master_grad": False}, torch.bfloat16)]
-    cases += [({"dtype": "fp16", "reduce_dtype": "fp16", "init_scale": 8.0}, torch.float16)]
+    cases = [({}, torch.bfloat16), ({"reduce_dtype": "fp32"}, torch.float32), ({"master_grad": False}, torch.bfloat16)]
+    cases += [({"dtype": "fp16", "init_scale": 8.0}, torch.float16), ({"level": "O1"}, torch.float32)]
+    cases += [({"keep_fp32": nn.Linear}, torch.float32), ({"dtype": "fp32", "reduce_dtype": "bf16"}, torch.bfloat16)]
     with transport(native):
         for (options, wire), stage in itertools.product(cases, STAGES):
             torch.manual_seed(0)
             layers = nn.Linear(7, 60, bias=False), nn.Linear(60, 3, bias=False)
             run = Sharded(stage, nn.Sequential(*layers), **{"dtype": "bf16", **options})
             sent = set()
-            with spying(["isend", *NATIVE_REDUCTIONS], lambda tensor, *_, sent=sent: sent.add(tensor.dtype)):
+            with spying(["send", *NATIVE_REDUCTIONS], lambda tensor, *_, sent=sent: sent.add(tensor.dtype)):
                 run.backward(0)
             assert sent - {torch.uint8} == {wire}, (stage, options)  # weights travel as bytes
 

@@ -47,7 +47,7 @@ def allocated_since(before):
 
 @contextlib.contextmanager
 def workspace_levels(model):
-    """The bytes of gathered units and all workspaces but the gradient shards, whenever a workspace gets memory."""
+    """The bytes of gathered units, rounded terms and staging buffers, whenever a workspace gets memory."""
     levels, seen, acquire = [0], {}, Workspace.acquire
     sums = {id(bucket._memory) for bucket in engine_of(model).reducer.buckets}
 
@@ -56,7 +56,9 @@ def workspace_levels(model):
         seen[id(workspace)] = workspace.flat.untyped_storage()
         units = [each.weights for each in engine_of(model).weights.buckets if each.key.unit is not None]
         gathered = sum(weights.nbytes for weights in units if weights is not None)
-        levels.append(gathered + sum(storage.nbytes() for key, storage in seen.items() if key not in sums))
+        scratch = [tensor for transfer in engine_of(model).reducer._in_flight for tensor in transfer.scratch]
+        rounded = sum(tensor.nbytes for tensor in scratch if tensor.dtype == torch.bfloat16)
+        levels.append(gathered + rounded + sum(storage.nbytes() for key, storage in seen.items() if key not in sums))
 
     with mock.patch.object(Workspace, "acquire", noting):
         yield levels

@@ -14,7 +14,7 @@ from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.engine import engine_of
 from tests import ranks
 from tests.training import STAGES
-from tests.transports import spying, transport
+from tests.transports import NATIVE_REDUCTIONS, spying, transport
 
 WIDTH = 64
 
@@ -40,15 +40,15 @@ def test_steps_leave_nothing_behind():
 def check_traffic():
     counts = collections.Counter()
 
-    def sharded(out, source):
-        counts.update(calls=1, bytes=abs(out.nbytes - source.nbytes))
+    def sharded(out, source, *splits):
+        counts.update(calls=1, bytes=source.nbytes if splits else abs(out.nbytes - source.nbytes))
 
     def coalesced(mesh, buffers, name, gather=collectives._all_gather_coalesced):
         counts.update(calls=1, bytes=sum(shards.flat.nbytes - shards.own.nbytes for shards in buffers))
         return gather(mesh, buffers, name)
 
     mock.patch.object(collectives, "_all_gather_coalesced", coalesced).start()
-    names = ("all_gather_single", "all_gather_into_tensor", "reduce_scatter_single", "reduce_scatter_tensor")
+    names = ("all_gather_single", "all_gather_into_tensor", *NATIVE_REDUCTIONS)
     with transport(native=True), spying(names, sharded), spying(["all_reduce"], lambda _: counts.update(calls=1)):
         compare_traffic(counts)
 
@@ -59,7 +59,7 @@ def compare_traffic(counts):
         counts.clear()
         step(model, optimizer, WIDTH, half=True)
         layouts = [bucket.layout for bucket in engine_of(model).weights.buckets]
-        claimed = scale_simulate.traffic(layouts, 2)
+        claimed = scale_simulate.traffic(layouts, engine_of(model).settings, 2)
         spared = claimed.collectives - counts["calls"]  # at stage 3, units that are still there when backward begins
         assert 0 <= spared <= (2 if stage == 3 else 0), (stage, claimed, counts)
         last_unit = [

@@ -21,6 +21,7 @@ from lightning_shard.engine.comm.profiling import Meter, meter
 from tests.engine.side_by_side import Sharded, on_ranks
 from tests.plugin.habits import Whole, fit, held_out, on, told
 from tests.training import STAGES, Block, Net, loss_of, strategy
+from tests.transports import spying
 
 
 class Scaled(nn.Linear):
@@ -71,17 +72,14 @@ def test_describe_says_what_stayed_fp32_whole_or_unfused_and_why():
 @on_ranks(2)
 def test_bytes_sent_are_those_that_reach_the_transport():
     for stage in STAGES:
-        run = Sharded(stage, dtype="bf16", reduce_dtype="bf16")
+        run = Sharded(stage, dtype="bf16")
         run.train(1)
-        statistics = StepStatistics()
-        with (
-            mock.patch.object(dist, "isend", wraps=dist.isend) as sends,
-            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
-        ):
-            run.train(2)
+        statistics, sent = StepStatistics(), []
         # On two ranks a ring sends each byte of an all-reduce once.
-        sent = sum(call.args[0].nbytes for call in sends.call_args_list + sums.call_args_list)
-        assert statistics.read()["shard/bytes_sent"] == sent > 0
+        with spying(["send", "all_reduce"], lambda tensor, *_, sent=sent: sent.append(tensor.nbytes)):
+            run.train(2)
+        counted = statistics.read()
+        assert counted["shard/bytes_sent"] == counted["shard/bytes_within_nodes"] == sum(sent) > 0
         assert not any(statistics.read().values())
 
 
@@ -104,10 +102,10 @@ def test_nothing_is_measured_once_nobody_asks():
     run, statistics = Sharded(3), StepStatistics()
     del statistics
     gc.collect()
-    before = meter.bytes_sent, meter.seconds("ranks")
+    before = meter.bytes_within_nodes, meter.seconds("ranks")
     with mock.patch.object(profiling, "time", None):
         run.train(1)
-    assert (meter.users, meter.bytes_sent, meter.seconds("ranks")) == (0, *before)
+    assert (meter.users, meter.bytes_within_nodes, meter.seconds("ranks")) == (0, *before)
 
 
 def test_a_wait_on_cuda_is_counted_once_the_device_has_passed_it():

@@ -92,6 +92,7 @@ class Checker:
         self.faults = collections.Counter()
         self.host_waits = collections.Counter()  # by cause and place
         self.collectives = collections.Counter()  # by kind, dtypes and sizes
+        self.transfers = collections.Counter()  # by kind, name of the group, and sizes: see `transfer`
         self.allocated = 0
         self.peak = 0
         self.warns_of_host_waits = False
@@ -116,7 +117,7 @@ class Checker:
 
     def reset(self):
         """Forgets the past, as if all streams had finished."""
-        for record in (self.faults, self.host_waits, self.collectives):
+        for record in (self.faults, self.host_waits, self.collectives, self.transfers):
             record.clear()
         for order in (self._host_clock, self._clocks, self._events, self._uses_of_freed):
             order.clear()
@@ -172,6 +173,10 @@ class Checker:
         name = description.split()[0]
         accesses = _accesses(triples)
         self._launch(name, stream, _without_own_parts(accesses) if "allgather" in name else accesses)
+
+    def transfer(self, description, *sizes):
+        """`sizes` are the bytes that an all-to-all sends to each rank, or those of another collective's buffer."""
+        self.transfers[(*description.split(), sizes)] += 1
 
     def host_access(self, name, *triples):
         use = Use(0, f"the host's {name}", _place())

@@ -2,14 +2,19 @@
 
 gloo's own all-gather and reduce-scatter copy their operands and send twice the bytes, so on the CPU shards travel
 point to point. Other backends use their native collectives, in place.
+
+Note [Half wire]
+A backend sums in the dtype that it carries. So terms that travel in a half dtype go through an all-to-all, and whoever
+receives them sums them in fp32. A term may itself be a sum, over micro-batches or ranks. In fp16 that could overflow
+where none of its parts does, so it travels divided by their number, rounded up to a power of two.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -19,51 +24,49 @@ from torch import Tensor
 from lightning_shard._compat.torch_private import profiling
 from lightning_shard.engine.comm import streams
 from lightning_shard.engine.comm.mesh import Mesh, MeshAxes
+from lightning_shard.engine.comm.network import GroupHandle
 from lightning_shard.engine.comm.profiling import meter, named_range, unrecorded_on_gloo, waiting
+from lightning_shard.engine.comm.routes import Hop
 from lightning_shard.kernels.accumulate import accumulate
+from lightning_shard.kernels.host import upload
 
 F = TypeVar("F", bound=Callable[..., Any])
-_MOST_VIEWS = 16
 
 
 class Transfer:
     """Work under way. Its buffers must be left alone until `wait`, which on CUDA holds up the stream, not the host."""
 
     def __init__(self, mesh: Mesh, works: Sequence[dist.Work | None] = (), name: str = "") -> None:
-        self.mesh, self.works, self.name = mesh, works, name
+        self.mesh = mesh
+        self.works = works
+        self.name = name
         self.ticket = mesh.network.last_issued
         self.afterwards: list[Callable[[], Any]] = []
+        self.scratch: list[Tensor] = []  # see Note [Buffer lifetime]
 
     def wait(self) -> None:
-        works, afterwards, self.works, self.afterwards = self.works, self.afterwards, [], []
-        if works:
+        works, self.works = self.works, ()
+        afterwards, self.afterwards = self.afterwards, []
+        if works and (meter.users or profiling()):
             with waiting("transfers", self.name, self.mesh.device):
                 self.mesh.network.wait(works, self.ticket)
+        elif works:
+            self.mesh.network.wait(works, self.ticket)
         del works  # they hold views of the buffers
         for finish in afterwards:
             finish()
+        self.scratch = []
 
 
 class Shards:
-    """A flat buffer, cut at `bounds`. Whoever sends it at every step keeps this object, and with it the views."""
+    """A flat buffer, cut at `bounds`."""
 
     def __init__(self, flat: Tensor, bounds: Sequence[int], rank: int) -> None:
-        self.flat, self.bounds, self._rank = flat, bounds, rank
+        self.flat = flat
+        self.bounds = bounds
+        self.own = flat[bounds[rank] : bounds[rank + 1]]
         self.equal = isinstance(bounds, range) or len({stop - start for start, stop in pairwise(bounds)}) == 1
-        # A native collective needs one view, and thousands would cost milliseconds.
-        ranks = range(len(bounds) - 1) if len(bounds) <= _MOST_VIEWS else [rank]
-        self._views = {each: flat[bounds[each] : bounds[each + 1]] for each in ranks}
-        self.own = self._views[rank]
-
-    def __getitem__(self, rank: int) -> Tensor:
-        return self._views[rank] if rank in self._views else self.flat[self.bounds[rank] : self.bounds[rank + 1]]
-
-    def __iter__(self) -> Iterator[tuple[int, Tensor]]:
-        """Those that are not empty, each with its owner."""
-        return ((rank, self[rank]) for rank, (start, stop) in enumerate(pairwise(self.bounds)) if start < stop)
-
-    def as_bytes(self) -> Shards:
-        return self.of_bytes(self.flat, self.bounds, self._rank)
+        self.split = partial(flat.tensor_split, len(bounds) - 1 if self.equal else list(bounds[1:-1]))
 
     @staticmethod
     def of_bytes(flat: Tensor, bounds: Sequence[int], rank: int) -> Shards:
@@ -112,25 +115,38 @@ def _explained(collective: F, range_name: Literal["gather", "reduce"] | None = N
     return cast(F, call)
 
 
+def _count_in_ring(mesh: Mesh, over: MeshAxes, nbytes: int) -> None:
+    """A backend's own collective counts as a ring, in which a rank sends only to the next."""
+    route = mesh.routes[over]
+    meter.count_sent(nbytes, route.is_remote[(route.rank + 1) % len(route.is_remote)])
+
+
 @_collective("gather")
-def all_gather(mesh: Mesh, shards: Shards, name: str = "") -> Transfer:
-    """Fills the other ranks' shards, in place. Pass them `as_bytes`. `name` is for the profiler, here and below."""
-    group, flat = mesh.group(MeshAxes.SHARDS), shards.flat
+def all_gather(mesh: Mesh, shards: Shards, name: str = "", over: MeshAxes = MeshAxes.SHARDS) -> Transfer:
+    """Fills the other ranks' shards, in place. Pass them `of_bytes`. `name` is for the profiler, here and below."""
+    group = mesh.group(over)
     if group is None or not shards.bounds[-1]:
         return Transfer(mesh)
-    if meter.users:
-        meter.bytes_sent += shards.own.nbytes * (mesh.shards - 1)
-    works = []
+    flat, own = shards.flat, shards.own
+    works: list[dist.Work | None] = []
     if not uses_native_collectives(flat.device):
-        for source, target in mesh.peers:
-            if (received := shards[source]).numel():
-                works.append(dist.irecv(received, group=group, group_src=source))
-            if shards.own.numel():
-                works.append(dist.isend(shards.own, group=group, group_dst=target))
-    elif shards.equal:
-        works = [_native_all_gather(flat, shards.own, group)]
-    else:
-        works = [dist.broadcast(shard, group=group, group_src=owner, async_op=True) for owner, shard in shards]
+        route = mesh.routes[over]
+        for peer, part in enumerate(shards.split()):
+            if peer != route.rank and part.numel():
+                works.append(group.recv([part], peer, 0))
+            if peer != route.rank and own.numel():
+                works.append(group.send([own], peer, 0))
+                if meter.users:
+                    meter.count_sent(own.nbytes, route.is_remote[peer])
+        return Transfer(mesh, works, name)
+    if meter.users:
+        _count_in_ring(mesh, over, flat.nbytes - own.nbytes)
+    if shards.equal:
+        native = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return Transfer(mesh, [native(flat, own, group=group, async_op=True)], name)
+    for owner, part in enumerate(shards.split()):
+        if part.numel():
+            works.append(dist.broadcast(part, group=group, group_src=owner, async_op=True))
     return Transfer(mesh, works, name)
 
 
@@ -152,7 +168,7 @@ def _all_gather_coalesced(mesh: Mesh, buffers: list[Shards], name: str) -> Trans
     if group is None:
         return Transfer(mesh)
     if meter.users:
-        meter.bytes_sent += sum(shards.own.nbytes for shards in buffers) * (mesh.shards - 1)
+        _count_in_ring(mesh, MeshAxes.SHARDS, sum(shards.flat.nbytes - shards.own.nbytes for shards in buffers))
     native = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
     return Transfer(mesh, [native([shards.flat for shards in buffers], [shards.own for shards in buffers])], name)
 
@@ -165,85 +181,140 @@ def reduce_scatter(
     into: Tensor | None,
     overwrite: bool,
     wire: torch.dtype,
+    terms: int = 1,
+    release: Callable[[], Any] | None = None,
+    over: MeshAxes = MeshAxes.SHARDS,
     name: str = "",
 ) -> Transfer:
     """Sums this rank's shard of every rank's buffer, and adds it to `into`; with None, leaves it where it is.
 
-    Only the wire has the `wire` dtype: sums are done in the buffer's. The rest of it is undefined afterwards.
+    Sums have the buffer's dtype, and the rest of it is undefined afterwards. Each of its values is a sum of at most
+    `terms`, a number that all ranks agree on: see Note [Half wire].
+
+    With `release`, `into` may be written at once. It is called if the buffer is then no longer needed.
     """
-    group = mesh.group(MeshAxes.SHARDS)
-    flat, transfer = shards.flat, _ReduceScatter(mesh, shards, into, overwrite)
-    transfer.name = name
-    if group is not None and shards.bounds[-1]:
-        if meter.users:
-            meter.bytes_sent += (flat.numel() - shards.own.numel()) * wire.itemsize
-        if not uses_native_collectives(flat.device):
-            transfer.start_point_to_point(group, wire)
-        elif wire == flat.dtype:
-            transfer.start_native(group)
-        else:
-            transfer.start_all_to_all(group, wire)
+    route, own = mesh.routes[over], shards.own
+    hops = route.hops if shards.bounds[-1] else []
+    is_rounded = bool(hops) and wire != own.dtype
+    if uses_native_collectives(own.device) and not (is_rounded or route.has_relays):
+        return _sum_in_backend(mesh, shards, into, overwrite, over, name)
+    add_own = [] if into is None else [partial(accumulate, into, own, overwrite=overwrite)]
+    totals = [own if into is None else into]
+    if not hops:
+        transfer = Transfer(mesh)
+    elif len(hops) == 1:
+        exchange = _Exchange(mesh, *hops[0], shards.split(), wire, terms)
+        if is_rounded and release is not None:
+            add_own.pop()()
+            release()  # before the memory for what arrives is taken
+        transfer = exchange.start(totals, name)
+    else:
+        parts = shards.split()
+        relayed = list(map(parts.__getitem__, hops[0][0].kept))
+        within = _Exchange(mesh, *hops[0], parts, wire, terms).start(relayed, name)
+        transfer = _chained(within, over, lambda: _Exchange(mesh, *hops[1], parts, wire, terms).start(totals, name))
+    transfer.afterwards[:0] = add_own
     return transfer
 
 
-class _ReduceScatter(Transfer):
-    """Three transports. Each lists in `_terms` what is still to be added to `_total` once its works are done."""
+def _sum_in_backend(
+    mesh: Mesh, shards: Shards, into: Tensor | None, overwrite: bool, over: MeshAxes, name: str
+) -> Transfer:
+    """By one reduce-scatter or, for the unequal shards of a whole cut, by a reduce to each owner."""
+    group, output = mesh.group(over), shards.own
+    works: list[dist.Work | None] = []
+    if group is not None and shards.bounds[-1]:
+        if meter.users:
+            _count_in_ring(mesh, over, shards.flat.nbytes - shards.own.nbytes)
+        if shards.equal:
+            output = into if overwrite and into is not None else output
+            native = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            works.append(native(output, shards.flat, group=group, async_op=True))
+        else:
+            for owner, part in enumerate(shards.split()):
+                if part.numel():
+                    works.append(dist.reduce(part, group=group, group_dst=owner, async_op=True))
+    transfer = Transfer(mesh, works, name)
+    if into is not None and output is not into:
+        transfer.afterwards.append(partial(accumulate, into, output, overwrite=overwrite))
+    return transfer
 
-    def __init__(self, mesh: Mesh, shards: Shards, into: Tensor | None, overwrite: bool) -> None:
-        self.mesh, self.works, self.afterwards = mesh, (), [self._add_up]
-        self.ticket = mesh.network.last_issued
-        self._shards, self._own = shards, shards.own
-        self._total, self._terms = (self._own, []) if into is None else (into, [self._own])
-        self._overwrite = overwrite and into is not None
-        self._borrowed: list[Tensor] = []
 
-    def start_native(self, group: dist.ProcessGroup) -> None:
-        """The backend sums: by one reduce-scatter or, for the unequal shards of a whole cut, a reduce to each owner."""
-        if not self._shards.equal:
-            self.works = [dist.reduce(part, group=group, group_dst=at, async_op=True) for at, part in self._shards]
-            return
-        output = self._own
-        if self._overwrite and self._total.dtype == output.dtype:
-            output, self._terms = self._total, []  # the sum can land where it belongs
-        native = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        self.works = [native(output, self._shards.flat, group=group, async_op=True)]
+class _Exchange:
+    """One hop of a reduce-scatter. Making it takes what is to be sent out of the buffer, if that is rounded."""
 
-    def start_all_to_all(self, group: dist.ProcessGroup, wire: torch.dtype) -> None:
-        """For a half wire. The backend would also sum in that dtype, so here it only carries the terms."""
-        count, own_size, shards = self.mesh.shards, self._own.numel(), self._shards
-        received, sent = self._borrow(count * own_size, wire), self._borrow(shards.flat.numel(), wire)
-        sent.copy_(shards.flat)
-        sent[shards.bounds[self.mesh.shard] :][:own_size].zero_()  # this rank's own term is added without rounding
-        sizes = [stop - start for start, stop in pairwise(shards.bounds)]
-        self.works = [dist.all_to_all_single(received, sent, [own_size] * count, sizes, group, async_op=True)]
-        terms, rows, dtype = self._terms, received.view(count, own_size), self._total.dtype
-        self.afterwards.insert(0, lambda: terms.append(rows.sum(0, dtype=dtype)))
+    def __init__(
+        self, mesh: Mesh, hop: Hop, handle: GroupHandle, parts: Sequence[Tensor], wire: torch.dtype, terms: int
+    ) -> None:
+        self._mesh = mesh
+        self._hop = hop
+        self._handle = handle
+        self._wire = wire
+        self._is_native = uses_native_collectives(parts[0].device)
+        self._scale = 1 if wire == parts[0].dtype or terms == hop.terms == 1 else _scale_on(wire, terms * hop.terms)
+        sent = list(map(parts.__getitem__, hop.sent))
+        self._sizes = list(map(Tensor.numel, sent))
+        if sent and self._scale > 1:
+            torch._foreach_mul_(sent, 1 / self._scale)
+        if meter.users:
+            meter.count_sent(sum(self._sizes) * wire.itemsize, hop.leaves_node)
+        if self._is_native:
+            self._sent = [parts[0].new_empty(sum(self._sizes), dtype=wire)]
+            if sent:
+                torch._foreach_copy_(self._sent[0].split_with_sizes(self._sizes), sent)
+        else:
+            self._sent = list(map(Tensor.to, sent, repeat(wire)))
 
-    def start_point_to_point(self, group: dist.ProcessGroup, wire: torch.dtype) -> None:
-        works = []
-        for source, target in self.mesh.peers:
-            if self._own.numel():
-                if self._overwrite and wire == self._total.dtype:
-                    received, self._overwrite = self._total, False  # the first term can land where the sum belongs
-                else:
-                    self._terms.append(received := self._borrow(self._own.numel(), wire))
-                works.append(dist.irecv(received, group=group, group_src=source))
-            if (sent := self._shards[target]).numel():
-                sent = sent if wire == sent.dtype else self._borrow(sent.numel(), wire).copy_(sent)
-                works.append(dist.isend(sent, group=group, group_dst=target))
-        self.works = works
+    def start(self, totals: list[Tensor], name: str) -> Transfer:
+        """What arrives for each kept shard is added to its total."""
+        hop, group = self._hop, self._mesh.network.issue(self._handle)
+        sizes = list(map(Tensor.numel, totals))
+        rows = totals[0].new_empty((len(hop.senders), sum(sizes)), dtype=self._wire)
+        works: list[dist.Work | None] = []
+        if self._is_native:
+            to_each, from_each = [0] * len(hop.ranks), [0] * len(hop.ranks)
+            for receiver, size in zip(hop.receivers, self._sizes, strict=True):
+                to_each[receiver] += size
+            for sender in hop.senders:
+                from_each[sender] = sum(sizes)
+            works.append(dist.all_to_all_single(rows.view(-1), self._sent[0], from_each, to_each, group, async_op=True))
+        else:
+            for sender, row in zip(hop.senders, rows.unbind(), strict=True):
+                for part in filter(Tensor.numel, row.split_with_sizes(sizes)):
+                    works.append(group.recv([part], sender, 0))
+            for receiver, part in zip(hop.receivers, self._sent, strict=True):
+                if part.numel():
+                    works.append(group.send([part], receiver, 0))
+        transfer = Transfer(self._mesh, works, name)
+        transfer.scratch = [rows, *self._sent]
+        transfer.afterwards.append(partial(_add_rows, totals, rows, self._scale, self._is_native))
+        return transfer
 
-    def _borrow(self, numel: int, dtype: torch.dtype) -> Tensor:
-        self._borrowed.append(self._own.new_empty(numel, dtype=dtype))
-        return self._borrowed[-1]
 
-    def _add_up(self) -> None:
-        with named_range("reduce", self.name):
-            for index, term in enumerate(self._terms):
-                accumulate(self._total, term, overwrite=self._overwrite and not index)
-        self._terms.clear()
-        self._borrowed.clear()
-        del self._total, self._own, self._shards  # whoever keeps a finished transfer keeps no buffer
+def _add_rows(totals: list[Tensor], rows: Tensor, scale: int, at_once: bool) -> None:
+    """`at_once` saves a launch for each row. On the CPU it would first copy them all to the totals' dtype."""
+    if at_once and rows.size(0) > 1:
+        rows = rows.sum(0, keepdim=True, dtype=totals[0].dtype)
+    for row in rows.unbind():
+        if len(totals) == scale == 1:
+            accumulate(totals[0], row, overwrite=False)
+        else:
+            torch._foreach_add_(totals, row.split_with_sizes(list(map(Tensor.numel, totals))), alpha=scale)
+
+
+def _scale_on(wire: torch.dtype, terms: int) -> int:
+    """By which a sum of so many terms is divided while it travels. See Note [Half wire]."""
+    return 1 << (terms - 1).bit_length() if wire == torch.float16 else 1
+
+
+def _chained(first: Transfer, over: MeshAxes, start_second: Callable[[], Transfer]) -> Transfer:
+    """Starts a transfer once another has ended. The model's stream goes on meanwhile, but on the CPU the host waits."""
+    scratch = first.scratch  # it is the model's stream's memory, and so not free until that has waited
+    with streams.beside("nodes" if over is MeshAxes.SHARDS else "replicas", first.mesh.device):
+        first.wait()
+        second = start_second()
+    second.scratch += scratch
+    return second
 
 
 @_explained
@@ -253,72 +324,50 @@ def all_reduce(mesh: Mesh, tensor: Tensor, over: MeshAxes, name: str = "norms an
     if group is None or not tensor.numel():
         return Transfer(mesh)
     if meter.users:
-        meter.bytes_sent += 2 * tensor.nbytes * (group.size() - 1) // group.size()  # as in a ring
-    staged = tensor.to(mesh.device)
+        _count_in_ring(mesh, over, 2 * tensor.nbytes * (group.size() - 1) // group.size())
+    staged = tensor if tensor.device == mesh.device else upload(tensor, tensor.dtype, mesh.device)
     transfer = Transfer(mesh, [dist.all_reduce(staged, group=group, async_op=True)], name)
     if staged is not tensor:
-        transfer.afterwards.append(lambda: tensor.copy_(staged))
+        transfer.afterwards.append(partial(tensor.copy_, staged))
     return transfer
 
 
 @_collective("reduce")
-def all_reduce_on_half_wire(mesh: Mesh, flat: Tensor, over: MeshAxes, wire: torch.dtype, name: str) -> Transfer:
-    """Sums in place, in the buffer's dtype. All ranks get the same bits, so each rounds its own term as it is sent."""
-    group = mesh.group(over)
-    if group is None or not flat.numel():
+def all_reduce_on_half_wire(
+    mesh: Mesh, flat: Tensor, over: MeshAxes, wire: torch.dtype, terms: int, rounds_sums: bool, name: str
+) -> Transfer:
+    """Sums in place, in the buffer's dtype, and gives all ranks the same bits. For `terms` see `reduce_scatter`.
+
+    Two ranks swap their rounded terms. More each sum one part, and share the sums. To round those as well saves a third
+    of the bytes, but that error does not average out over the ranks.
+    """
+    rank, count, size = mesh.routes[over].rank, mesh.size(over), flat.numel()
+    if not size:
         return Transfer(mesh)
-    in_two_phases = group.size() > 2 and uses_native_collectives(flat.device)
-    works, finish = (_sum_parts if in_two_phases else _exchange_terms)(mesh, flat, group, wire)
-    transfer = Transfer(mesh, works, name)
+    is_pair = count == 2
+    step = size if is_pair else -(-size // count)
+    shared = flat.new_empty(count * step, dtype=wire if is_pair or rounds_sums else flat.dtype)
+    scale = _scale_on(shared.dtype, terms if is_pair else terms * count)
+
+    def share(own: Tensor) -> Transfer:
+        shared[rank * step :][: own.numel()].copy_(own if scale == 1 else own.div_(scale))
+        return all_gather(mesh, Shards.of_bytes(shared, range(0, count * step + 1, step), rank), name, over)
+
+    def finish() -> None:
+        flat.copy_(shared[:size])
+        if is_pair:
+            accumulate(flat, shared[size:], overwrite=False)
+        if scale > 1:
+            flat.mul_(scale)
+
+    if is_pair:
+        transfer = share(flat)
+    else:
+        shards = Shards(flat, [min(index * step, size) for index in range(count + 1)], rank)
+        summed = reduce_scatter(mesh, shards, into=None, overwrite=False, wire=wire, terms=terms, over=over, name=name)
+        transfer = _chained(summed, over, partial(share, shards.own))
     transfer.afterwards.append(finish)
     return transfer
-
-
-_Started = tuple[list[dist.Work | None], Callable[[], Any]]
-
-
-def _exchange_terms(mesh: Mesh, flat: Tensor, group: dist.ProcessGroup, wire: torch.dtype) -> _Started:
-    """Every rank gets all terms. For two ranks nothing is cheaper, and gloo cannot chain phases without blocking."""
-    count, rank = group.size(), group.rank()
-    terms = flat.new_empty((count, flat.numel()), dtype=wire)
-    own = terms[rank].copy_(flat)
-    if meter.users:
-        meter.bytes_sent += own.nbytes * (count - 1)
-    if uses_native_collectives(flat.device):
-        works = [_native_all_gather(terms.view(-1), own, group)]
-    else:
-        works = []
-        for distance in range(1, count):
-            source, target = (rank - distance) % count, (rank + distance) % count
-            works.append(dist.irecv(terms[source], group=group, group_src=source))
-            works.append(dist.isend(own, group=group, group_dst=target))
-
-    def add_up() -> None:
-        for index, term in enumerate(terms):
-            accumulate(flat, term, overwrite=not index)
-
-    return works, add_up
-
-
-def _sum_parts(mesh: Mesh, flat: Tensor, group: dist.ProcessGroup, wire: torch.dtype) -> _Started:
-    """Each rank sums one part, and the sums travel back in the wire's dtype. That is half a ring's bytes."""
-    count, size = group.size(), flat.numel()
-    sent, received = flat.new_empty((2, count, -(-size // count)), dtype=wire)
-    sent.view(-1)[:size].copy_(flat)
-    if size % count:
-        sent.view(-1)[size:].zero_()
-    if meter.users:
-        meter.bytes_sent += 2 * sent[0].nbytes * (count - 1)
-    with streams.beside("replicas", flat.device):
-        Transfer(mesh, [dist.all_to_all_single(received, sent, group=group, async_op=True)]).wait()
-        own = sent[group.rank()].copy_(received.sum(0, dtype=flat.dtype))
-        works = [_native_all_gather(sent.view(-1), own, group)]
-    return works, lambda: flat.copy_(sent.view(-1)[:size])
-
-
-def _native_all_gather(flat: Tensor, own: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
-    native = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return native(flat, own, group=group, async_op=True)
 
 
 @_explained
@@ -326,7 +375,7 @@ def broadcast(mesh: Mesh, flat: Tensor, over: MeshAxes) -> None:
     """Gives every rank the first one's values."""
     group = mesh.group(over)
     if group is not None and flat.numel():
-        if meter.users and mesh.is_first(over):
-            meter.bytes_sent += flat.nbytes * (group.size() - 1)
+        if meter.users and group.rank() < group.size() - 1:
+            _count_in_ring(mesh, over, flat.nbytes)
         work = dist.broadcast(flat.view(torch.uint8), group=group, group_src=0, async_op=True)
         Transfer(mesh, [work], "a broadcast").wait()

@@ -133,14 +133,15 @@ class Channel:
             self.has_fetched = False
             self.try_request(Request.CATCH_UP, 0, "slower ranks' reads")
 
-    def begin_backward(self, label: str, insist: bool) -> bool:
-        """A rendezvous, after which this model's reductions may be replayed. Returns whether it has taken place.
+    def begin_backward(self, label: str, insist: bool, signal: int) -> int | None:
+        """A rendezvous, after which this model's reductions may be replayed. Returns the highest signal, or None.
 
         Another rank's backward may come to a collective of the user's before its first gradient. Unless this rank
         insists, it then goes on, and asks again later.
         """
         patience = None if insist else math.inf
-        return self._control.try_meet(label, patience, entering=self._number, is_head=True) is not None
+        outcome = self._control.try_meet(label, patience, signal, entering=self._number, is_head=True)
+        return None if outcome is None else outcome[0]
 
     def end_backward(self, label: str, masks: Masks) -> list[int]:
         return self._control.meet(label, masks=masks, leaving=self._number)[1]

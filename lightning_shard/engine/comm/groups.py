@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import threading
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -80,6 +82,16 @@ def make_host_group(timeout: timedelta | None, notes: Notes, address: str | None
             ) from error
     notes.barrier()  # a rank that went on, and failed at once, would close connections that another is still making
     return group
+
+
+def find_nodes(host_group: dist.ProcessGroup) -> list[int]:
+    """The number of each rank's node. Two launchers on one host make two nodes. Collective."""
+    own = socket.gethostname(), os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK"))
+    everyone: list[Any] = [None] * host_group.size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(everyone, own, host_group)
+    numbers = {node: number for number, node in enumerate(dict.fromkeys(everyone))}
+    return [numbers[node] for node in everyone]
 
 
 def peers_of(rank: int, size: int) -> list[int]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_shard.engine.comm import routes
 from lightning_shard.engine.comm.control import Control
 from lightning_shard.engine.comm.groups import backend_for
 from lightning_shard.engine.comm.model_streams import ModelStreams
@@ -35,6 +37,18 @@ class MeshAxes(Enum):
     __hash__ = object.__hash__  # Enum's own is a Python function, and each collective looks its axes up
 
 
+_SUMS_GRADIENTS = (MeshAxes.SHARDS, MeshAxes.REPLICAS, MeshAxes.REPLICAS_AND_TENSOR_PARALLEL)
+
+
+class Route(NamedTuple):
+    """This rank's group along some axes, and how a sum travels in it. See Note [Two hops]."""
+
+    rank: int  # within the group
+    is_remote: list[bool]  # whether each of its ranks is on another node
+    hops: list[tuple[routes.Hop, GroupHandle]]  # those in which this rank is not alone
+    has_relays: bool  # some of its ranks take two hops
+
+
 class Mesh:
     def __init__(self, control: Control, ranks: Tensor, device: torch.device) -> None:
         """`ranks` is the grid of global ranks. Collective."""
@@ -46,26 +60,43 @@ class Mesh:
         self.position: list[int] = (ranks == self.network.rank).nonzero()[0].tolist()
         self.replica, self.shard, _ = self.position
         self.network.user_groups.set_tensor_parallel_ranks(self.ranks[self.replica][self.shard])
-        # The other ranks of the shard group, as pairs to receive from and to send to. Each rank starts with another
-        # pair, so that none is called by all at once.
-        self.peers = [((self.shard - d) % self.shards, (self.shard + d) % self.shards) for d in range(1, self.shards)]
+        self.routes: dict[MeshAxes, Route] = {}
         self._groups: dict[MeshAxes, GroupHandle] = {}
         for over in MeshAxes:
             # A lone rank still goes through its backend, so that one GPU runs the code that many do.
             alone = self.network.size == 1 and MeshAxes.SHARDS.value[0] in over.value
             if self.network.distributed and (self.size(over) > 1 or alone):
-                self._add_group(over)
+                self._groups[over] = self.network.add(self._partition(over), device.type)
+            self.routes[over] = self._route(over)
 
     def add_buffer_group(self) -> None:
         """Gives `BUFFERS` a communicator of its own, so that it waits for no gather of weights. Collective."""
         if self.size(MeshAxes.BUFFERS) > 1:
-            self._add_group(MeshAxes.BUFFERS, lane="buffers")
+            partition = self._partition(MeshAxes.BUFFERS)
+            self._groups[MeshAxes.BUFFERS] = self.network.add(partition, self.device.type, lane="buffers")
 
-    def _add_group(self, over: MeshAxes, lane: str = "") -> None:
+    def _partition(self, over: MeshAxes) -> list[list[int]]:
         others = [axis for axis in range(3) if axis not in over.value]
         ranks = torch.tensor(self.ranks, device="cpu").permute(*others, *over.value)
-        parts = ranks.reshape(-1, self.size(over)).sort().values.tolist()
-        self._groups[over] = self.network.add(parts, self.device.type, lane)
+        return ranks.reshape(-1, self.size(over)).sort().values.tolist()
+
+    def _route(self, over: MeshAxes) -> Route:
+        """Collective, as the hops of a sum may need groups of their own."""
+        rank, node_of = self.network.rank, self.network.node_of
+        partition = self._partition(over)
+        own_group = next(group for group in partition if rank in group)
+        nodes = routes.split_by_node(own_group, node_of)
+        hops = []
+        if over in _SUMS_GRADIENTS:
+            nodes_by_group = [routes.split_by_node(group, node_of) for group in partition]
+            within = [node for each in nodes_by_group for node in each]
+            across = [group for each in nodes_by_group for group in routes.groups_across(each)]
+            for hop, groups in zip(routes.plan_hops(nodes, rank), (within, across), strict=True):
+                if len(groups) < len(node_of):  # or every rank is alone in its group
+                    handle = self.network.add(groups, self.device.type)
+                    hops += [(hop, handle)] if hop.senders else []
+        is_remote = [node_of[member] != node_of[rank] for member in own_group]
+        return Route(own_group.index(rank), is_remote, hops, has_relays=1 < len(nodes) < len(own_group))
 
     def size(self, over: MeshAxes) -> int:
         return math.prod(self.shape[axis] for axis in over.value)

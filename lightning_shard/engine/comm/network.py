@@ -89,6 +89,7 @@ class Network:
             self._address = interface.address_for_other_nodes(self.notes)
             self.own_address = self._address or "127.0.0.1"
             self._host = GroupHandle(Communicator(groups.make_host_group(self.timeout, self.notes, self._address)))
+        self.node_of = groups.find_nodes(self.host_group) if self.size > 1 else [0]
 
     @property
     def current(self) -> bool:

@@ -27,7 +27,8 @@ class Meter:
     def __init__(self) -> None:
         self.users = 0
         self.observers: list[Callable[[Wait], Context]] = []  # each is entered around every wait
-        self.steps = self.skipped_steps = self.replayed_steps = self.plan_departures = self.bytes_sent = 0
+        self.steps = self.skipped_steps = self.replayed_steps = self.plan_departures = 0
+        self.bytes_within_nodes = self.bytes_between_nodes = 0
         self.negotiated = False  # since the last step, the ranks have needed a round to choose a collective
         self._seconds: dict[Wait, float] = {"transfers": 0.0, "ranks": 0.0}
         # Around waits that the device may not have reached yet.
@@ -44,6 +45,12 @@ class Meter:
         self.skipped_steps += skipped
         self.replayed_steps += may_replay and not self.negotiated
         self.negotiated = False
+
+    def count_sent(self, nbytes: int, leaves_node: bool) -> None:
+        if leaves_node:
+            self.bytes_between_nodes += nbytes
+        else:
+            self.bytes_within_nodes += nbytes
 
     def seconds(self, wait: Wait) -> float:
         """It never waits for the device: what that has not finished is counted by a later call."""

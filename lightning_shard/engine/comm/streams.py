@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_shard.kernels.host import is_accelerator
 
-Lane = Literal["to host", "to device", "replicas"]
+Lane = Literal["to host", "to device", "nodes", "replicas"]
 
 
 class Copy:
@@ -38,7 +38,7 @@ class Copy:
             torch.accelerator.current_stream(self._device).wait_event(self._event)
 
     def synchronize(self) -> None:
-        if self._event is not None:
+        if self._event is not None and not self._event.query():
             self._event.synchronize()
 
 

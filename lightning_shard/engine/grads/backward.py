@@ -212,6 +212,7 @@ class Backward:
         self._weights.require_own_shapes()
         hooked = self._slots.find_hooked()
         communicates = self._communicates()
+        reducer.own_passes += 1
         self._owes_a_start = communicates and not reducer.begin_backward(finish=self.synchronise)
         if not communicates:
             self._weights.channel.let_others_catch_up()

@@ -38,8 +38,10 @@ from lightning_shard.engine.comm.collectives import Shards, Transfer
 from lightning_shard.engine.comm.pool import Workspace
 from lightning_shard.engine.grads.host_shard import HostShard
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
-from lightning_shard.engine.plan.settings import DTYPES
+from lightning_shard.engine.plan.footprint import wire_dtype_of
 from lightning_shard.kernels.accumulate import accumulate, accumulate_many, try_copy_many
+from lightning_shard.kernels.host import upload
+from lightning_shard.kernels.norms import squared_norms
 
 
 class SumState(IntEnum):
@@ -148,8 +150,9 @@ class GradBucket:
         self.shown = 0  # its proxy stands for it
         self.has_graph = 0  # it came from `backward(create_graph=True)`
 
-        wire = DTYPES[bucket.context.settings.reduce_dtype]
-        self._wire = wire if wire.itemsize == 2 and self.dtype == torch.float32 else self.dtype
+        self.wire = wire_dtype_of(bucket.key, bucket.context.settings)
+        # What is sent there may have been assigned to `.grad`, and so is rounded only on request.
+        self.wire_outside_backward = self.wire if bucket.context.settings.reduce_dtype else self.dtype
         self._summed_over_replicas_at = -1  # in updates of the weights, which all ranks count alike
         self._has_dtensors = any(sharded.is_dtensor for sharded in bucket.sharded_params)
         self._workspace: Workspace | None = None  # at stage 1 there is none: the whole gradient is its own staging
@@ -286,7 +289,7 @@ class GradBucket:
             accumulate_many(*later, overwrite=False)
         self._note_staged(mask)
 
-    def reduce_scatter(self, base: Tensor) -> Transfer:
+    def reduce_scatter(self, base: Tensor, wire: torch.dtype, passes: int) -> Transfer:
         """Starts the sum over the shard group. Collective: a rank sends zeros for what it has not staged."""
         if self.staging is None:
             self.open_staging(base)
@@ -309,8 +312,16 @@ class GradBucket:
             self.zero_pieces(self.all & ~self.summed)
         self.staging, self.staged, self.summed, self.has_new_terms = None, 0, self.all, True
         into = None if in_place else self.shard if host is None else self._sum_on_device(with_values=not overwrite)
+        is_on_its_way_up = host is not None and not overwrite
         self.transfer = collectives.reduce_scatter(
-            self.mesh, self._shards, into=into, overwrite=overwrite, wire=self._wire, name=self.bucket.name
+            self.mesh,
+            self._shards,
+            into=into,
+            overwrite=overwrite,
+            wire=wire,
+            terms=passes if in_place else 1,
+            release=None if self._workspace is None or is_on_its_way_up else self._workspace.release,
+            name=self.bucket.name,
         )
         if host is not None:
             self.transfer.afterwards.insert(0, host.wait)
@@ -343,7 +354,7 @@ class GradBucket:
         self.has_new_terms = True
         self.rebased_alone = True  # so a replica that has added nothing opens its sum too
 
-    def all_reduce_replicas(self) -> Transfer:
+    def all_reduce_replicas(self, wire: torch.dtype, passes: int) -> Transfer:
         """Starts the sum over the replicas. Collective.
 
         A second sum within one step carries the first, which a half wire would round each time, so it travels whole.
@@ -354,9 +365,10 @@ class GradBucket:
         sums = self.shard if self._host_shard is None else self._sum_on_device(with_values=True)
         if self._host_shard is not None:
             self._host_shard.wait()
-        if is_first and self._wire != self.dtype:
+        if is_first and wire != self.dtype:
+            by_request = bucket.context.settings.reduce_dtype is not None
             transfer = collectives.all_reduce_on_half_wire(
-                self.mesh, sums, bucket.replica_axes, self._wire, bucket.name
+                self.mesh, sums, bucket.replica_axes, wire, passes * self.mesh.shards, by_request, bucket.name
             )
         else:
             transfer = collectives.all_reduce(self.mesh, sums, bucket.replica_axes, bucket.name)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ _PENDING = 4  # the user has scaled or zeroed single gradients
 _UNMEASURED = 8
 _COPIED = 16  # the user may have written to whole copies of its gradients
 _FLAG_BITS = 5
+_BETWEEN_REPLICAS = 3  # buckets
 
 
 class GradPhase(Enum):
@@ -59,12 +59,15 @@ class Reducer:
         # Sees this rank's own whole gradients before any is sent. With one, stage 1 sends only when they are needed.
         self.before_reduce: Callable[[], None] | None = None
         self.sent_since_step = False
+        self.own_passes = 0  # backward passes since the sums were last complete
+        self._passes = 1  # the most of any rank, as they last agreed: see Note [Half wire]
         self._own_factors: list[Any] = []  # by which this rank has scaled single gradients of this step
         self._scalings = 0  # how often user code has scaled gradients of this step
         self.factors_may_differ = False  # between ranks, since user code has scaled gradients
         self._in_flight: deque[Transfer] = deque()
         self._finishing = False  # the backward pass under way sums over the replicas too
         self._before_replicas: deque[GradBucket] = deque()  # sent within the shard group in that pass, and no further
+        self._between_replicas: deque[Transfer] = deque()
         self._constants: dict[float, Tensor] = {}
         self.note_change: Callable[[], None] = lambda: None  # see Note [Fetching]
 
@@ -102,7 +105,9 @@ class Reducer:
         """Whether all ranks have met. Each has then cleared its gradients. For `finish` see `agree`."""
         # With uneven data one rank's last micro-batch may be another's middle one, so the labels differ.
         label = "the start of a backward pass" + ("" if finish else " that accumulates")
-        have_met = self._channel.begin_backward(label, insist)
+        passes = self._channel.begin_backward(label, insist, self.own_passes)
+        have_met = passes is not None
+        self._passes = passes or self._passes
         self._finishing = have_met and finish and self._context.settings.overlap
         return have_met
 
@@ -118,7 +123,8 @@ class Reducer:
 
     def request_reduce(self, bucket: GradBucket) -> None:
         """If the other ranks do not come, the bucket stays staged, and is sent as they agree at the end of the pass."""
-        self._channel.try_request(Request.REDUCE, bucket.index, "backward")
+        in_backward = self.phase is GradPhase.IN_BACKWARD  # it decides the wire, so it is part of the request
+        self._channel.try_request(Request.REDUCE, 2 * bucket.index + in_backward, "backward")
 
     def await_all_but(self, count: int) -> None:
         while len(self._in_flight) > count:
@@ -126,8 +132,8 @@ class Reducer:
 
     def await_all(self) -> None:
         self.await_all_but(0)
-        for transfer in filter(None, map(attrgetter("transfer"), self.buckets)):  # between replicas
-            transfer.wait()
+        while self._between_replicas:
+            self._between_replicas.popleft().wait()
 
     @property
     def is_settled(self) -> bool:
@@ -146,9 +152,10 @@ class Reducer:
 
         The ranks are not `in_step` when they have come for one rank's request. Some may then have edited gradients that
         the others have not yet, so factors and whole copies are not folded into the shards. `masks` is the union
-        of all ranks' `_own_masks`, if that is known already.
+        of all ranks' `_own_masks`, which is known already as a backward pass ends.
         """
         assert self.phase is not GradPhase.IN_BACKWARD
+        in_backward = masks is not None
         self._finishing = False
         self._before_replicas.clear()
         flags = self._adopt_masks(
@@ -158,7 +165,7 @@ class Reducer:
         if unsent and self.before_reduce is not None:
             self.before_reduce()
         for bucket in reversed(unsent):
-            self._reduce_scatter(bucket.index)
+            self._reduce_scatter(2 * bucket.index + in_backward)
         self.await_all()
         unmeasured = []
         for bucket, flag in zip(self.buckets, flags, strict=True):
@@ -179,17 +186,18 @@ class Reducer:
             bucket.rebased_alone = False
             if bucket.state is SumState.OPEN:
                 if bucket.has_replicas:
-                    self._in_flight.append(bucket.all_reduce_replicas())
+                    self._all_reduce_replicas(bucket, in_backward)
                 bucket.state = SumState.COMPLETE
             if bucket.state is not SumState.MEASURED or flag & _UNMEASURED:
                 unmeasured.append(bucket)
-        self.await_all_but(0)
+        self.await_all()
         while self._context.in_transit:  # with offload, sums on their way to the host still hold device memory
             self._context.in_transit.popleft()()
         if unmeasured:
             self.norms.measure(unmeasured, note_overflows=self.loss_scale.enabled)
         if finish:
             self.phase = GradPhase.FINAL
+            self.own_passes = 0
         self.note_change()
         self.agreements += 1
 
@@ -270,6 +278,7 @@ class Reducer:
     def abandon(self) -> None:
         """Forgets the gradients, and waits for nothing."""
         self._in_flight.clear()
+        self._between_replicas.clear()
         self._before_replicas.clear()
         self._finishing = False
         for bucket in self.buckets:
@@ -279,12 +288,14 @@ class Reducer:
         self.norms.forget_overflows()
         self.phase, self.sent_since_step = GradPhase.FINAL, False
 
-    def _reduce_scatter(self, index: int) -> None:
-        """Collective."""
-        bucket, self.sent_since_step = self.buckets[index], True
+    def _reduce_scatter(self, request: int) -> None:
+        """See `request_reduce`. Collective."""
+        bucket = self.buckets[request // 2]
+        wire = bucket.wire if request % 2 else bucket.wire_outside_backward
+        self.sent_since_step = True
         if len(self._in_flight) > 1:
             self.await_all_but(1)
-        self._in_flight.append(bucket.reduce_scatter(self.base_factor(bucket)))
+        self._in_flight.append(bucket.reduce_scatter(self.base_factor(bucket), wire, self._passes))
         if not self._context.settings.overlap:
             self.await_all_but(0)
         elif self._finishing and bucket.has_replicas:
@@ -299,10 +310,17 @@ class Reducer:
     def _start_sum_over_replicas(self, bucket: GradBucket) -> None:
         if bucket.transfer is not None:
             bucket.transfer.wait()
-        bucket.all_reduce_replicas()  # which is its `transfer` until it is awaited
+        self._all_reduce_replicas(bucket, in_backward=True)
         bucket.state = SumState.COMPLETE
         if bucket.staging is not None and bucket.bucket.storage.full_grad:
             bucket.reopen(self.base_factor(bucket))  # a late gradient is being added to this very memory
+
+    def _all_reduce_replicas(self, bucket: GradBucket, in_backward: bool) -> None:
+        """Collective. Rounded terms have buffers of their own, so only a few are under way at once."""
+        wire = bucket.wire if in_backward else bucket.wire_outside_backward
+        self._between_replicas.append(bucket.all_reduce_replicas(wire, self._passes))
+        while wire != bucket.dtype and len(self._between_replicas) > _BETWEEN_REPLICAS:
+            self._between_replicas.popleft().wait()
 
     def _require_equal_scalings(self, bucket: GradBucket) -> None:
         """Edited pieces can be measured only in the shard, and putting them there folds the factors in. Collective."""

@@ -189,15 +189,15 @@ class Bucket:
         if self.storage.full_weights:
             self.weights = device_pool.allocate(self.size, self.key.dtype).copy_(exact)
             with torch.inference_mode(False):
-                shards = Shards(self.weights, self.layout.bounds, self.mesh.shard)
-                self.weight_shard = shards.own
-                self._weight_bytes = shards.as_bytes()
+                self.weight_shard = self.weights[self.own]
+                self._weight_bytes = Shards.of_bytes(self.weights, self.layout.bounds, self.mesh.shard)
                 for sharded in self.sharded_params:
                     sharded.place = sharded.shaped(self.copy_of(sharded))
         elif self.storage.weight_shard:
             self.weight_shard = device_pool.allocate(shard_size, self.key.dtype).copy_(exact[self.own])
         if self.storage.master and (self.key.trainable or self._loses_bits(exact[self.own])):
-            self.master = self.state_pool.allocate(shard_size, self.key.master_dtype).copy_(exact[self.own])
+            self.master = self.state_pool.allocate(shard_size, self.key.master_dtype, may_pin=not self.key.wrapped)
+            self.master.copy_(exact[self.own])
 
     @property
     def exact(self) -> Tensor:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
 from lightning_shard.engine.plan.layout import BucketKey, BucketLayout
-from lightning_shard.engine.plan.settings import Settings
+from lightning_shard.engine.plan.settings import DTYPES, Settings
 from lightning_shard.kernels.int8_moments import GROUP, GROUP_BYTES
 
 
@@ -25,6 +27,16 @@ def storage_plan_of(key: BucketKey, settings: Settings) -> StoragePlan:
     # A master on the device is cast as it is gathered, so stage 3 needs no half copy beside it.
     weight_shard = key.unit is not None and (on_host or not master)
     return StoragePlan(key.unit is None, weight_shard, master, not settings.shards_gradients, on_host)
+
+
+def wire_dtype_of(key: BucketKey, settings: Settings) -> torch.dtype:
+    """In which a backward pass sends the gradients. Under DDP too, those of a half copy pass through its dtype."""
+    assert key.grad_dtype is not None
+    if key.grad_dtype != torch.float32:
+        return key.grad_dtype
+    if settings.reduce_dtype is not None:
+        return DTYPES[settings.reduce_dtype]
+    return key.dtype if key.dtype == settings.precision.half else torch.float32
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Settings:
 
     stage: int = 2
     precision: PrecisionSettings = field(default_factory=PrecisionSettings)
-    reduce_dtype: DtypeName = "fp32"
+    reduce_dtype: DtypeName | None = None
     bucket_size: int | None = None
     overlap: bool = True
     fuse_grad_accumulation: Fusion = "auto"
@@ -83,7 +83,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, (1, 2, 3))
-        require_choice("reduce_dtype", self.reduce_dtype, list(DTYPES))
+        require_choice("reduce_dtype", self.reduce_dtype, [*DTYPES, None])
         require_choice("state_dtype", self.state_dtype, ("fp32", "int8"))
         require_count("bucket_size", self.bucket_size, 1, [None])
         require_count("context_parallel_size", self.context_parallel_size, 1)

@@ -92,10 +92,13 @@ void run_collective(const OperatorHandle& op, Stack* stack) {
   std::vector<Tensor> outputs;
   std::string description = call.name;
   bool is_async = true;
+  int64_t bytes[2] = {0, 0};  // of the operands that are only read, and of the others
+  Numbers splits;
   for (size_t index = 0; index < call.parameters().size(); ++index) {
     const std::string& parameter = call.parameters()[index].name();
     IValue& argument = call.argument(index);
     if (parameter == "async_op") is_async = argument.toBool();
+    if (parameter == "input_split_sizes") splits = argument.toIntVector();
     if (parameter == "root_rank") description += c10::str(" root=", argument.toInt());
     if (parameter == "reduce_op") description += c10::str(" op=", int(argument.toCustomClass<c10d::ReduceOp>()->op_));
     if (parameter == "process_group") {
@@ -116,12 +119,17 @@ void run_collective(const OperatorHandle& op, Stack* stack) {
       if (is_sent && checks_for_nan() && alias.isnan().any().item<bool>()) fail("NaN in the input of " + call.name);
       if (must_match(call.name, parameter)) description += c10::str(" ", tensor.scalar_type(), "[", tensor.numel(), "]");
       operands.push_back(tensor);
+      bytes[writes] += tensor.nbytes();
       if (writes) outputs.push_back(tensor);
       return alias;
     });
   }
   const bool is_point_to_point = is_among(call.name, {"send", "recv_", "recv_any_source_"});
   if (!is_point_to_point && communicator->getSize() > 1) check_pairing(*communicator, description);
+
+  for (int64_t& split : splits) split *= operands.back().itemsize();
+  const Numbers sizes = splits.empty() ? Numbers{std::max(bytes[0], bytes[1])} : splits;
+  report("transfer", c10::str(call.name, " ", communicator->getGroupUid()), sizes);
 
   call.run();
   auto work = c10::make_intrusive<Work>(call.stream());
