@@ -136,10 +136,10 @@ def _element_wise_forms(master: torch.Tensor, main_grad: torch.Tensor) -> dict[s
             lambda: absorb_edits(master, weight),
             lambda: torch.where(master.bfloat16() != weight, weight, master, out=master),
         ),
-        "adamw": (32, adamw, unfused_adamw),
-        "adamw_int8, beside torch's with fp32 moments": (16 + 2 * GROUP_BYTES / GROUP, adamw_int8, unfused_adamw),
+        "adamw": (30, adamw, unfused_adamw),
+        "adamw_int8, beside torch's with fp32 moments": (14 + 2 * GROUP_BYTES / GROUP, adamw_int8, unfused_adamw),
         "lamb_moments": (
-            26,
+            24,
             lambda: lamb_moments(operands, grad_factor=factor, skip=skip, norm_dtype=torch.float32),
             unfused_moments,
         ),

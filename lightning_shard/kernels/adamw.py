@@ -1,4 +1,4 @@
-"""Adam and AdamW in one pass over a shard: absorb edits, unscale and clip, update, write the half weights."""
+"""Adam and AdamW in one pass over a shard: unscale and clip, update, write the half weights."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from torch import Tensor
 
 from lightning_shard._compat.dispatch_private import fused_adam_, fused_adamw_
 from lightning_shard.kernels.dispatch import Kernel, Sampler
-from lightning_shard.kernels.edits import absorb_batch, example_weights, is_edited, round_batch
 from lightning_shard.kernels.host import current_stream, upload
-from lightning_shard.kernels.language import FLOATS, jit, narrow, tl, triton_dtype, widen
+from lightning_shard.kernels.language import FLOATS, HALVES, jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import batches, on_host
 from lightning_shard.kernels.tables import BLOCK, WARPS, Table, locate, pointers, table_of
 
@@ -60,8 +59,8 @@ def adamw_update(
 ) -> None:
     """One step on dense 1-D pieces, with the gradient `grad * grad_factor`. `grads` are left as they are.
 
-    Masters and moments are fp32. `weights`, if given, share one half dtype: their edits are absorbed first, and they
-    receive the rounded masters. `steps` count this step. A nonzero `skip` changes nothing.
+    Masters and moments are fp32. `weights`, if given, share one half dtype, and receive the rounded masters.
+    `steps` count this step. A nonzero `skip` changes nothing.
     """
     if masters:
         shared = {step: AdamHyperparams(step, lr, *betas, eps, weight_decay) for step in set(steps)}
@@ -82,15 +81,11 @@ def adamw_with_torch(operands: Operands, decoupled: bool, grad_factor: Tensor, s
         return
     masters, grads, exp_avgs, exp_avg_sqs, weights, settings = operands
     dtype, device = masters[0].dtype, masters[0].device
-    unread_skip = None if on_host(skip) else skip != 0
-    found_inf = None if unread_skip is None else unread_skip.float()
+    found_inf = None if on_host(skip) else (skip != 0).float()
     steps = {each: torch.full((), each.step, dtype=torch.float32, device=device) for each in set(settings)}
     update = fused_adamw_ if decoupled else fused_adam_
     for batch in batches(masters):
         parts = batch.of(masters)
-        halves = None if weights is None else batch.of(weights)
-        if halves:
-            absorb_batch(parts, halves, unread_skip)
         # Not through grad_scale, which divides, and writes the result back into the gradient.
         update(
             parts,
@@ -108,8 +103,8 @@ def adamw_with_torch(operands: Operands, decoupled: bool, grad_factor: Tensor, s
             maximize=False,
             found_inf=found_inf,
         )
-        if halves:
-            round_batch(parts, halves, unread_skip)
+        if weights:
+            torch._foreach_copy_(batch.of(weights), parts)
 
 
 def launch_tables(operands: Operands) -> tuple[Table, Tensor]:
@@ -210,10 +205,6 @@ def _adamw_block(
     grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
     exp_avg = tl.load(exp_avgs, mask=inside)
     exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
-    if not WEIGHT.is_fp32():
-        weights = pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED)
-        weight = tl.load(weights, mask=inside)
-        master = tl.where(is_edited(master, weight), widen(weight), master)
     if DECOUPLED:
         master *= tl.load(constants + 8)
     else:
@@ -224,11 +215,12 @@ def _adamw_block(
     tl.store(exp_avgs, exp_avg, mask=inside)
     tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
     if not WEIGHT.is_fp32():
-        tl.store(weights, narrow(master, WEIGHT), mask=inside)
+        tl.store(pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
 
 
 def example_operands(sampler: Sampler, dtype: torch.dtype) -> Operands:
-    masters, weights = example_weights(sampler, dtype)
+    masters = [piece.div_(3) for piece in sampler.pieces()]  # which a half dtype cannot hold
+    weights = sampler.pieces(dtype) if dtype in HALVES else None
     squares = [piece.abs_().add_(0.5) for piece in sampler.pieces()]
     settings = [AdamHyperparams(step, 0.1, 0.8, 0.9, 0.01, 0.3) for step in (1.0, 2.0, 3.0)]
     return Operands(masters, sampler.pieces(), sampler.pieces(), squares, weights, settings)

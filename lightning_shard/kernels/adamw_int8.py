@@ -13,10 +13,10 @@ from lightning_shard.kernels.adamw import (
     adam_direction,
     adamw_with_torch,
     constants_of,
+    example_operands,
     next_moments,
 )
 from lightning_shard.kernels.dispatch import Kernel, Sampler
-from lightning_shard.kernels.edits import example_weights, is_edited
 from lightning_shard.kernels.host import current_stream
 from lightning_shard.kernels.int8_moments import (
     GROUP,
@@ -174,10 +174,6 @@ def _block(
     exp_avg_sq = decoded(
         tl.load(seconds, mask=inside, other=0), tl.load(scales + all_groups, mask=has_scale), 255, GROUP
     )
-    if not WEIGHT.is_fp32():
-        weights = pointers(row, start, 3, WEIGHT, BLOCK, ALIGNED)
-        weight = tl.load(weights, mask=inside)
-        master = tl.where(is_edited(master, weight), widen(weight), master)
     if DECOUPLED:
         master *= tl.load(constants + 8)
     else:
@@ -195,21 +191,21 @@ def _block(
     tl.store(scales, first_scale, mask=has_scale)
     tl.store(scales + all_groups, second_scale, mask=has_scale)
     if not WEIGHT.is_fp32():
-        tl.store(weights, narrow(master, WEIGHT), mask=inside)
+        tl.store(pointers(row, start, 3, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
 
 
 def _example(
     sampler: Sampler, dtype: torch.dtype
 ) -> tuple[Pieces, Pieces, Pieces, Pieces | None, AdamHyperparams, bool, Tensor, Tensor]:
     """With these betas the new moments are exact in fp32, so both paths must arrive at the same codes."""
-    masters, weights = example_weights(sampler, dtype)
+    masters, grads, exp_avgs, exp_avg_sqs, weights, _ = example_operands(sampler, dtype)
     moments = [Int8Moments(len(master), sampler.device) for master in masters]
-    for each, first, second in zip(moments, sampler.pieces(), sampler.pieces(), strict=True):
+    for each, first, second in zip(moments, exp_avgs, exp_avg_sqs, strict=True):
         each.write(False, first)
-        each.write(True, second.abs_().add_(0.5))
+        each.write(True, second)
     settings = AdamHyperparams(3.0, 0.1, 0.5, 0.75, 0.01, 0.3)
     packed = [each.data for each in moments]
-    return masters, sampler.pieces(), packed, weights, settings, True, sampler.scalar(0.5), sampler.scalar(0)
+    return masters, grads, packed, weights, settings, True, sampler.scalar(0.5), sampler.scalar(0)
 
 
 _KERNEL = Kernel("adamw_int8", _with_torch, _with_triton, _example)

@@ -22,7 +22,6 @@ from lightning_shard.kernels.adamw import (
     next_moments,
 )
 from lightning_shard.kernels.dispatch import Kernel, Sampler, after_a_write
-from lightning_shard.kernels.edits import absorb_batch, load_absorbed, round_batch
 from lightning_shard.kernels.host import upload
 from lightning_shard.kernels.language import jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.norms import sums_of_squares
@@ -32,7 +31,7 @@ from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_b
 
 @torch.no_grad()
 def lamb_moments(operands: Operands, *, grad_factor: Tensor, skip: Tensor, norm_dtype: torch.dtype) -> Tensor:
-    """Pass one. Absorbs edits, updates the moments with `grad * grad_factor`, and returns `[pieces, 2]`: Σp² and Σu².
+    """Pass one. Updates the moments with `grad * grad_factor`, and returns `[pieces, 2]`: Σp² and Σu².
 
     p is rounded to `norm_dtype` for its sum. With a nonzero `skip` nothing changes, and the sums mean nothing.
     """
@@ -63,16 +62,13 @@ def _moments_with_torch(operands: Operands, grad_factor: Tensor, skip: Tensor, n
     sums = torch.zeros(len(operands.masters), 2, dtype=dtype, device=device)
     if on_host(skip) and skip:
         return sums
-    unread_skip = None if on_host(skip) else skip != 0
-    found_inf = None if unread_skip is None else unread_skip.float()
+    found_inf = None if on_host(skip) else (skip != 0).float()
     owners: list[int] = []
     partial_sums = []
     for settings, indices, alike in _alike(operands):
         step = torch.full((), settings.step, dtype=torch.float32, device=device)
         for batch in batches(alike.masters):
             masters = batch.of(alike.masters)
-            if alike.weights:
-                absorb_batch(masters, batch.of(alike.weights), unread_skip)
             flat, directions = batch.scratch(dtype, device)
             torch.mul(joined(masters), settings.weight_decay, out=flat)
             # Adam with a rate of -1 adds its direction to what it is given, here the decay term, in one sweep.
@@ -129,7 +125,7 @@ def _apply_with_torch(operands: Operands, ratios: Tensor, skip: Tensor) -> None:
                     direction.mul_(ratios[indices[index]]).masked_fill_(unread_skip, 0)
                     master.add_(direction, alpha=-settings.lr * scale)
             if alike.weights:
-                round_batch(masters, batch.of(alike.weights), unread_skip)
+                torch._foreach_copy_(batch.of(alike.weights), masters)
 
 
 def _moments_with_triton(operands: Operands, grad_factor: Tensor, skip: Tensor, norm_dtype: torch.dtype) -> Tensor:
@@ -144,7 +140,6 @@ def _moments_with_triton(operands: Operands, grad_factor: Tensor, skip: Tensor, 
         skip,
         partial_sums,
         GRAD=triton_dtype(operands.grads[0].dtype),
-        WEIGHT=triton_dtype((operands.weights or operands.masters)[0].dtype),
         NORM=triton_dtype(norm_dtype),
         BLOCK=BLOCK,
         num_warps=WARPS,
@@ -161,7 +156,6 @@ def _moments_kernel(
     skip: tl.tensor,
     partial_sums: tl.tensor,
     GRAD: tl.constexpr,
-    WEIGHT: tl.constexpr,  # fp32 if there is no half copy.
     NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -171,9 +165,9 @@ def _moments_kernel(
     out = partial_sums + tl.program_id(0).to(tl.int64) * 2
     if tl.load(skip) == 0:
         if whole:
-            _moments_block(row, start, BLOCK, constants, factor, out, GRAD, WEIGHT, NORM, BLOCK, True)
+            _moments_block(row, start, BLOCK, constants, factor, out, GRAD, NORM, BLOCK, True)
         else:
-            _moments_block(row, start, count, constants, factor, out, GRAD, WEIGHT, NORM, BLOCK, False)
+            _moments_block(row, start, count, constants, factor, out, GRAD, NORM, BLOCK, False)
 
 
 @jit
@@ -185,7 +179,6 @@ def _moments_block(
     factor: tl.tensor,
     out: tl.tensor,
     GRAD: tl.constexpr,
-    WEIGHT: tl.constexpr,
     NORM: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -197,10 +190,7 @@ def _moments_block(
     grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
     exp_avg = tl.load(exp_avgs, mask=inside)
     exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
-    if WEIGHT.is_fp32():
-        master = tl.load(masters, mask=inside)
-    else:
-        master = load_absorbed(masters, pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), inside)
+    master = tl.load(masters, mask=inside)
     exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, grad, constants)
     tl.store(exp_avgs, exp_avg, mask=inside)
     tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
@@ -224,7 +214,7 @@ def _apply_kernel(
     constants: tl.tensor,
     ratios: tl.tensor,
     skip: tl.tensor,
-    WEIGHT: tl.constexpr,
+    WEIGHT: tl.constexpr,  # fp32 if there is no half copy.
     BLOCK: tl.constexpr,
 ) -> None:
     piece, row, start, count, whole = locate(rows, owners, BLOCK)

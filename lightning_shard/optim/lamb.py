@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.kernels.adamw import AdamHyperparams, Operands
+from lightning_shard.kernels.edits import absorb_edits
 from lightning_shard.kernels.host import upload
 from lightning_shard.kernels.lamb import lamb_apply, lamb_moments
 from lightning_shard.kernels.language import HALVES
@@ -29,7 +30,7 @@ class Piece(NamedTuple):
     master: Tensor
     grad: Tensor  # Left unchanged.
     grad_factor: Tensor  # 0-dim. Pieces that share this very tensor share their launches.
-    weight: Tensor | None  # The half copy: its edits are absorbed, and it receives the rounded master.
+    weight: Tensor | None  # The half copy, which receives the rounded master.
     rounded_dtype: torch.dtype  # Of the model's copy, for use_master_param_norm=False.
     counted: bool  # False if another rank reports the same elements.
 
@@ -164,6 +165,7 @@ class DistributedFusedLamb(Optimizer):
             return flat
         if "master" not in state:
             state["master"] = flat.float().view(param.shape)
+        absorb_edits(state["master"].view(-1), flat)
         return state["master"].view(-1)
 
     @torch.no_grad()

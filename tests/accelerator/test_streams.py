@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_shard import DistributedFusedLamb, StepStatistics, shard_optimizer
-from tests import ranks
+from lightning_shard import DistributedFusedLamb, StepStatistics, describe, shard_optimizer
+from lightning_shard.engine.grads import main_grad
+from tests import ranks, training
 from tests.accelerator.support import assert_equal_weights, loss_of, net_with_two_streams, reference, side_stream, train
+from tests.marks import slow_except
 from tests.simulated_device.checker import checker
-from tests.training import Net, adamw, sgd, small
+from tests.training import Net, adamw, batch, sgd, small
 
 
 def train_on_two_streams(stage, **options):
@@ -104,6 +106,38 @@ def test_the_update_is_queued_before_the_hosts_one_wait(make_optimizer, options)
     for gathers in ranks.run_simulated(2, gathers_before_each_host_wait, make_optimizer, **options):
         assert len(gathers) == 1
         assert gathers[0] > 0
+
+
+def host_waits_with_offload(stage, make_optimizer, **options):
+    """In a steady step with clipping, and how many norms the host has taken in it."""
+    model = Net(depth=7)
+    optimizer = shard_optimizer(model, make_optimizer(model.parameters()), offload=True, **small(stage), **options)
+    assert len(describe(model).buckets) >= 12
+    data = [tensor.cuda() for tensor in batch(dist.get_rank(), 0)]
+    for _ in range(2):
+        checker.host_waits.clear()
+        with mock.patch.object(main_grad, "squared_norms") as norms_on_the_host:
+            for _ in range(2):
+                with torch.autocast("cuda", torch.bfloat16, enabled="dtype" in options):
+                    loss = training.loss_of(model, data)
+                loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+    return dict(checker.host_waits), norms_on_the_host.call_count
+
+
+OFFLOADED = [
+    (2, adamw, {"dtype": "bf16"}),
+    (3, DistributedFusedLamb, {"dtype": "bf16"}),
+    (2, adamw, {"overlap": False, "state_dtype": "int8"}),
+]
+
+
+@pytest.mark.parametrize(("stage", "make_optimizer", "options"), slow_except(OFFLOADED[:1], OFFLOADED))
+def test_an_offloaded_steps_host_waits_do_not_go_by_bucket(stage, make_optimizer, options):
+    for waits, norms in ranks.run_simulated(2, host_waits_with_offload, stage, make_optimizer, **options):
+        assert sum(waits.values()) <= 7 and not norms, waits
 
 
 def train_without_torch_cuda():

@@ -92,19 +92,17 @@ def test_the_host_waits_for_no_copy_until_backward_has_sent_all(shard_size):
 
 
 @on_ranks(2)
-def test_weights_come_down_ahead_of_the_update_and_go_up_behind_it():
+def test_only_plain_weights_come_down_and_each_bucket_goes_up_behind_its_update():
     run = Sharded(2, Net(depth=4), adamw, dtype="bf16", offload=True)
-    count = len(engine_of(run.model).reducer.buckets)
+    buckets = engine_of(run.model).weights.buckets
+    plain = sum(bucket.key.dtype == torch.float32 for bucket in buckets)
     with late_copies() as log, mock.patch.object(adam, "adamw_update", lambda *_, **__: log.append("update")):
         run.backward(0)
-        run.params[0].main_grad  # noqa: B018
         log.clear()
         run.optimizer.step()
-    weights_only = log[log.index("start to host") :]
-    steps = [entry for entry, _ in itertools.groupby(weights_only)]
-    each = ["start to host", "host waits to host", "update", "start to device", "stream waits to device"]
-    assert weights_only[:2] == ["start to host"] * 2
-    assert steps == each * (count - 1) + each[1:]
+    assert 0 < log.count("start to host") == plain < len(buckets)
+    steps = [entry for entry, _ in itertools.groupby(log[log.index("update") :])]
+    assert steps == ["update", "start to device", "stream waits to device"] * len(buckets)
 
 
 @on_ranks(1)

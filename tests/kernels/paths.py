@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from lightning_shard.kernels import adamw, dispatch, edits, lamb, norms, slices
+from lightning_shard.kernels import adamw, dispatch, lamb, norms, slices
 from tests.simulated_device.triton_kernels import interpreting
 
 # "torch" is the CPU's path and "unread" the form that it takes on a GPU. "triton" runs on a GPU, or else interpreted.
@@ -50,7 +50,7 @@ def taking(path):
         if path == "triton" and not GPU:
             stack.enter_context(interpreted())
         if path == "unread" and not GPU:
-            for module in (adamw, edits, lamb, norms):
+            for module in (adamw, lamb, norms):
                 stack.enter_context(mock.patch.object(module, "on_host", lambda tensor: False))
         yield device
 

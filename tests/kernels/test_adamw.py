@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_shard.kernels.adamw import adamw_update
-from tests.kernels.operands import HALVES, SIZES, Pieces, assert_same, exact, rounded
+from tests.kernels.operands import SIZES, Pieces, assert_same, exact, rounded
 
 OPTIONS = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1}
 
@@ -53,23 +53,11 @@ def test_follows_torchs_optimizer_in_float64(device, decoupled, grad_dtype, weig
         assert_same(weights.buffer, masters.buffer.to(weight_dtype))
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-def test_edits_survive_and_other_masters_keep_their_bits(device, dtype):
-    masters = Pieces(device)
-    weights = rounded(masters, dtype)
-    expected = masters.buffer.clone()
-    for position in (5, 2055, -3):  # In a whole block, a short piece and a tail.
-        weights.buffer[position] = expected[position] = 9
-    update(masters, Pieces(device), zero_moments(device), weights, steps=[1.0] * len(SIZES), lr=0.0)
-    assert_same(masters.buffer, expected)
-    assert_same(weights.buffer, expected.to(dtype))
-
-
 @pytest.mark.parametrize("skip", [2.0, True])
 def test_a_skipped_step_changes_nothing(device, skip):
     masters, grads, moments = Pieces(device), Pieces(device), (Pieces(device), Pieces(device, fill=torch.rand))
     weights = rounded(masters, torch.bfloat16)
-    grads[0][0], weights[0][1] = torch.inf, 9
+    grads[0][0] = torch.inf
     written = (masters, *moments, weights)
     before = [pieces.buffer.clone() for pieces in written]
     update(masters, grads, moments, weights, steps=[1.0] * len(SIZES), factor=torch.nan, skip=skip)

@@ -47,7 +47,7 @@ def train_both_ways(optimizer_class, stage):
     ("optimizer_class", "stage", "own_kernels"),
     [
         (torch.optim.AdamW, 1, {"_adamw_kernel", "_accumulate_kernel"}),
-        (DistributedFusedLamb, 3, {"_moments_kernel", "_apply_kernel"}),
+        (DistributedFusedLamb, 3, {"_moments_kernel", "_apply_kernel", "_accumulate_kernel"}),
     ],
 )
 def test_training_on_interpreted_kernels(optimizer_class, stage, own_kernels):

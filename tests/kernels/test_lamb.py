@@ -30,9 +30,6 @@ def test_both_passes_match_float64(device, grad_dtype, weight_dtype, norm_dtype)
     operands = make_operands(device, grad_dtype, weight_dtype)
     masters, grads, exp_avgs, exp_avg_sqs, weights, _ = operands
     starts, given = [exact(master) for master in masters], grads.buffer.clone()
-    if weights:
-        for index in (0, 3):
-            weights[index][5] = starts[index][5] = 9
     expected, expected_sums = [], []
     for index, (step, lr, beta1, beta2, eps, decay) in enumerate(SETTINGS):
         p, g = starts[index], exact(grads[index]) * 0.25
@@ -56,7 +53,7 @@ def test_both_passes_match_float64(device, grad_dtype, weight_dtype, norm_dtype)
 
 def test_a_skipped_step_changes_nothing(device):
     operands = make_operands(device, weight_dtype=torch.bfloat16)
-    operands.grads[0][0], operands.weights[0][1] = torch.nan, 9
+    operands.grads[0][0] = torch.nan
     before = [pieces.buffer.clone() for pieces in operands[:5]]
     skip = torch.ones((), device=device)
     sums = lamb_moments(operands, grad_factor=skip * torch.nan, skip=skip, norm_dtype=torch.float32)

@@ -51,12 +51,14 @@ class Pool:
     def __init__(self, device: torch.device, pinned: bool = False) -> None:
         self.device, self.pinned = device, pinned
 
-    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+    def allocate(self, numel: int, dtype: torch.dtype, may_pin: bool = True) -> Tensor:
         """Zeros. They may outlive an evaluation, so they are never inference tensors."""
         with torch.inference_mode(False):
-            return torch.zeros(numel, dtype=dtype, device=self.device, pin_memory=self.pinned)
+            return torch.zeros(numel, dtype=dtype, device=self.device, pin_memory=self.pinned and may_pin)
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """As `allocate`, but not initialised."""
-        with torch.inference_mode(False):
-            return torch.empty(numel, dtype=dtype, device=self.device, pin_memory=self.pinned)
+        if torch.is_inference_mode_enabled():  # the context costs four Python calls, and stage 3 comes here often
+            with torch.inference_mode(False):
+                return self.take(numel, dtype)
+        return torch.empty(numel, dtype=dtype, device=self.device, pin_memory=self.pinned)

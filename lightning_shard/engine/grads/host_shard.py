@@ -1,7 +1,7 @@
 """With offload: a gradient shard that lies on the host, and is summed on the device.
 
 The host takes no part until it reads the shard. To accumulate, the sum so far goes up and the new sum comes down, each
-on a stream of its own, while backward goes on.
+on a stream of its own, while backward goes on. Its norms are taken on the device too, before it comes down.
 """
 
 from __future__ import annotations
@@ -14,14 +14,19 @@ import torch
 from torch import Tensor
 
 from lightning_shard.engine.comm import streams
+from lightning_shard.kernels.norms import squared_norms
 
 _IN_TRANSIT = 2  # buckets whose sums hold device memory. If the link is slower than backward, backward waits for it.
 
 
 class HostShard:
-    def __init__(self, values: Tensor, device: torch.device, in_transit: deque[Callable[[], None]]) -> None:
+    def __init__(
+        self, values: Tensor, spans: list[slice], device: torch.device, in_transit: deque[Callable[[], None]]
+    ) -> None:
         """`in_transit` is the model's. Each of its entries waits for some work, and lets that work's buffer go."""
         self._values, self._device, self._in_transit = values, device, in_transit
+        self._spans = spans  # of its pieces
+        self.norms: Tensor | None = None  # of those, on the device, until the host may have changed them
         self._latest: streams.Copy | None = None
         self._on_device: Tensor | None = None  # the same values, for as long as they are on their way down
 
@@ -42,6 +47,7 @@ class HostShard:
             self._latest.wait()
 
     def to_host(self, buffer: Tensor) -> None:
+        self.norms = squared_norms(list(map(buffer.__getitem__, self._spans)))
         self._latest, self._on_device = streams.Copy("to host", self._values, buffer), buffer
         self.note_in_transit(partial(self._let_go, self._latest, buffer))
 
@@ -54,7 +60,7 @@ class HostShard:
         """Afterwards the host may read and write the shard."""
         if self._latest is not None:
             self._latest.synchronize()
-        self._latest = self._on_device = None
+        self._latest = self._on_device = self.norms = None
 
     def _let_go(self, copy: streams.Copy, buffer: Tensor) -> None:
         copy.wait()

@@ -220,6 +220,13 @@ class GradBucket:
         self._host_shard.synchronize()
         self.shard, self.pieces = self._shard_and_pieces
 
+    def norms_of_host_shard(self) -> Tensor:
+        """`squared_norms` of its pieces, on the device."""
+        if self._host_shard is not None and (norms := self._host_shard.norms) is not None:
+            return norms
+        norms = squared_norms(self.pieces)
+        return upload(norms, norms.dtype, self.mesh.device)
+
     def open_staging(self, base: Tensor) -> None:
         if self.transfer is not None:
             self.transfer.wait()
@@ -435,7 +442,9 @@ class GradBucket:
             self._memory, shard = staging, self._shards.own
         elif bucket.storage.on_host:
             self._workspace, shard = staging, bucket.state_pool.allocate(size, self.dtype)
-            self._host_shard = HostShard(shard, device, bucket.context.in_transit)
+            self._host_shard = HostShard(
+                shard, [each.span for each in bucket.sharded_params], device, bucket.context.in_transit
+            )
         else:
             self._workspace, self._memory = staging, Workspace(size, self.dtype, device)
             shard = self._memory.flat

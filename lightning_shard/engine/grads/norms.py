@@ -79,14 +79,20 @@ class NormTable:
             assert bucket.state is not SumState.OPEN
             if bucket.bucket.is_first_replica:
                 alike[bucket.dtype].append(bucket)
-        sums = None
+        sums, device = None, self._mesh.device
         for group in alike.values():
             selection, places = self._of_buckets(group)
-            pieces = list(map([*chain.from_iterable(map(attrgetter("pieces"), group))].__getitem__, places))
-            blank = self._sums if selection.rows is None else torch.zeros_like(self._sums) if sums is None else sums
-            sums = selection.written(blank, squared_norms(pieces))
-        sums = torch.zeros_like(self._sums) if sums is None else sums
+            if group[0].bucket.storage.on_host:
+                rows = torch.cat([each.norms_of_host_shard() for each in group])[upload(places, torch.int64, device)]
+            else:
+                pieces = [*chain.from_iterable(map(attrgetter("pieces"), group))]
+                rows = squared_norms(list(map(pieces.__getitem__, places)))
+            if sums is None:
+                sums = self._sums if selection.rows is None else torch.zeros_like(self._sums, device=device)
+            sums = selection.written(sums, rows)
+        sums = torch.zeros_like(self._sums, device=device) if sums is None else sums
         collectives.all_reduce(self._mesh, sums, MeshAxes.ALL).wait()
+        sums = sums.to(self._sums.device)  # with offload the host waits here, and all shards have then arrived
         measured = self._of_buckets(buckets)[0]
         self._sums = measured.written(self._sums, measured.read(sums))
         if added_to := [bucket for bucket in buckets if bucket.has_new_terms]:

@@ -208,7 +208,7 @@ class Bucket:
 
     @property
     def half_shard_beside_master(self) -> Tensor | None:
-        """The half shard, if it lies where the master does. A kernel then absorbs and rewrites it in passing."""
+        """The half shard, if it lies where the master does. A kernel then rewrites it in passing."""
         return None if self.master is None or self.storage.on_host else self.weight_shard
 
     @property
@@ -268,13 +268,17 @@ class Bucket:
         collectives.all_gather(self.mesh, Shards.of_bytes(flat, self.layout.bounds, self.mesh.shard), self.name).wait()
         yield flat
 
-    def absorb_edits(self, downloaded: Tensor | None = None) -> None:
+    @property
+    def may_hide_edits(self) -> bool:
         """See Note [Edits]."""
-        if self.master is not None and self.weight_shard is not None and not self.key.is_rounded:
-            if downloaded is None and (download := self.download_weights()) is not None:
-                downloaded = download[0]
+        return self.master is not None and not self.key.wrapped
+
+    def absorb_edits(self, download: tuple[Tensor, streams.Copy] | None = None) -> None:
+        if self.may_hide_edits:
+            assert self.master is not None and self.weight_shard is not None
+            if (download := download or self.download_weights()) is not None:
                 download[1].synchronize()
-            _absorb(self.master, self.weight_shard if downloaded is None else downloaded)
+            _absorb(self.master, self.weight_shard if download is None else download[0])
 
     def round_masters(self) -> None:
         if self.master is not None and self.weight_shard is not None:
@@ -287,7 +291,8 @@ class Bucket:
         """Starts to copy `weight_shard` to where the master is, unless it lies there."""
         if self.master is None or self.weight_shard is None or not self.storage.on_host:
             return None
-        staged = self.state_pool.take(self.weight_shard.numel(), self.key.dtype)
+        is_exact = self.master.dtype == self.key.dtype
+        staged = self.master if is_exact else self.state_pool.take(self.weight_shard.numel(), self.key.dtype)
         return staged, streams.Copy("to host", staged, self.weight_shard)
 
     def upload_weights(self, staged: Tensor) -> None:

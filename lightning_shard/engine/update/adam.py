@@ -119,6 +119,7 @@ class FlatAdam:
         self._moments: dict[GradBucket, _Moments] = {}
         self._work: Work | None = None
         self._waves: list[_Wave] = []
+        self._editable: list[Bucket] = []
         self._planned_for: Any = None
         self._shards: list[Tensor] = []  # of the gradients, as the waves were planned
         self._steps: list[Tensor] = []  # each bucket's step counts
@@ -140,10 +141,11 @@ class FlatAdam:
             self._shards = shards
             self._plan(work, sharing)
         if self._offloads:
-            updates = offload.one_by_one([each.bucket for each in work.buckets], publish, fused=True)
-            for (_, halves), wave in zip(updates, self._waves, strict=True):
+            for halves, wave in zip(offload.one_by_one(work, publish, fused=True), self._waves, strict=True):
                 self._launch(wave, steps, skip, halves)
         else:
+            for bucket in self._editable:
+                bucket.absorb_edits()
             for wave in self._waves:
                 self._launch(wave, steps, skip, None)
                 for bucket in wave.buckets:
@@ -157,7 +159,7 @@ class FlatAdam:
             torch._foreach_add_(self._counts, 1)
         self._planned_for = torch.cat(self._steps).tolist(), sharing
 
-    def _launch(self, wave: _Wave, steps: list[float], skip: Flag, downloaded: Tensor | None) -> None:
+    def _launch(self, wave: _Wave, steps: list[float], skip: Flag, staged: Tensor | None) -> None:
         for launch in wave.launches.values():
             group = self._optimizer.param_groups[launch.group]
             masters, grads, exp_avgs, exp_avg_sqs, halves = launch.operands
@@ -166,7 +168,7 @@ class FlatAdam:
                 grads,
                 exp_avgs,
                 exp_avg_sqs,
-                (halves or None) if downloaded is None else [downloaded[span] for span in launch.spans],
+                (halves or None) if staged is None else [staged[span] for span in launch.spans],
                 steps=[steps[index] + 1 for index in launch.counts],
                 lr=float(group["lr"]),
                 betas=group["betas"],
@@ -216,6 +218,7 @@ class FlatAdam:
             whole = len(entries) == len(bucket.gradients)
             self._counts += [moments.steps] if whole else [moments.steps[gradient.position] for gradient, _ in entries]
         self._work, self._planned_for = work, None
+        self._editable = [each.bucket for each in work.buckets if each.bucket.may_hide_edits]
         self._steps = [self._moments[bucket].steps for bucket in work.buckets]
         self._remember_state()
 

@@ -41,8 +41,8 @@ def require_int8_step_possible(shard: OptimizerShard, work: Work, kwargs: dict[s
 
 
 def int8_step(shard: OptimizerShard, work: Work, publish: Publish, skip: Flag) -> None:
-    updates = offload.one_by_one([each.bucket for each in work.buckets], publish, fused=True)
-    for (_, halves), (grad_bucket, entries) in zip(updates, work.buckets.items(), strict=True):
+    updates = offload.one_by_one(work, publish, fused=True)
+    for halves, (grad_bucket, entries) in zip(updates, work.buckets.items(), strict=True):
         _update(shard, grad_bucket, entries, halves, skip.tensor)
 
 

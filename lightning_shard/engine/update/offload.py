@@ -1,7 +1,7 @@
-"""With offload: the weights' way to the host and back around an update, and the threads that the update runs on.
+"""The weights' way to the masters and back around an update, and with offload the threads that the update runs on.
 
-The model's copy comes down because it may have been edited (Note [Edits]). It does so one bucket ahead of the update,
-and goes back up behind it, so the host computes while both directions of the link are busy.
+With offload each bucket goes up while the host updates the next. Only plain parameters come down first, as they may
+have been edited (Note [Edits]). A sharded tensor's edits are in its masters already.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import os
 import socket
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -18,40 +17,34 @@ from torch import Tensor
 from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.params.bucket import Bucket
 from lightning_shard.engine.params.weights import Publish
+from lightning_shard.engine.update.shard import Work
 
 
-def one_by_one(buckets: Iterable[Bucket], publish: Publish, fused: bool) -> Iterator[tuple[Bucket, Tensor | None]]:
-    """Yields each bucket for its update, and then publishes it.
+def one_by_one(work: Work, publish: Publish, fused: bool) -> Iterator[Tensor | None]:
+    """Yields once for each bucket's update, and then publishes the bucket.
 
-    A `fused` update also gets the half weights, where it can reach them. It must absorb their edits and rewrite them.
+    A `fused` update may get a half shard, to which it must write the rounded masters.
     """
-    for bucket, on_host in _fetched(buckets):
-        halves = (bucket.half_shard_beside_master if on_host is None else on_host) if fused else None
-        if halves is None or halves.dtype == bucket.exact.dtype:
-            bucket.absorb_edits(on_host)
-            yield bucket, None
-            bucket.round_masters()
+    absorb_edits(each.bucket for each in work.buckets)
+    for grad_bucket, entries in work.buckets.items():
+        bucket = grad_bucket.bucket
+        is_written_whole = fused and len(entries) == len(grad_bucket.gradients)
+        if fused and bucket.half_shard_beside_master is not None:
+            yield bucket.half_shard_beside_master
+        elif is_written_whole and bucket.storage.on_host and bucket.key.dtype != bucket.key.master_dtype:
+            staged = bucket.state_pool.take(bucket.exact.numel(), bucket.key.dtype)
+            yield staged
+            bucket.upload_weights(staged)
         else:
-            yield bucket, halves
-            if on_host is not None:
-                bucket.upload_weights(on_host)
+            yield None
+            bucket.round_masters()
         publish(bucket)
 
 
 def absorb_edits(buckets: Iterable[Bucket]) -> None:
-    """For an update that needs all its buckets at once."""
-    for bucket, on_host in _fetched(buckets):
-        bucket.absorb_edits(on_host)
-
-
-def _fetched(buckets: Iterable[Bucket]) -> Iterator[tuple[Bucket, Tensor | None]]:
-    started = ((bucket, bucket.download_weights()) for bucket in buckets)
-    for current, _ in pairwise(chain(started, [None])):
-        assert current is not None
-        bucket, download = current
-        if download is not None:
-            download[1].synchronize()
-        yield bucket, None if download is None else download[0]
+    downloads = [(bucket, bucket.download_weights()) for bucket in buckets if bucket.may_hide_edits]
+    for bucket, download in reversed(downloads):  # the last one first, so that the host waits only once
+        bucket.absorb_edits(download)
 
 
 def warn_of_idle_cores(mesh: Mesh) -> None:

@@ -62,7 +62,7 @@ def _stock_on_pieces(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, 
     optimizer = shard.optimizer
     mean_shard = shard.context.reducer.mean_shards(list(work.buckets))
     own_groups, own_state = optimizer.param_groups, optimizer.state
-    updates = offload.one_by_one([each.bucket for each in work.buckets], publish, fused=False)
+    updates = offload.one_by_one(work, publish, fused=False)
     for _, (bucket, entries) in zip(updates, work.buckets.items(), strict=True):
         groups = {index: {**own_groups[index], "params": []} for _, index in entries}
         state: defaultdict[Tensor, Any] = defaultdict(dict)
@@ -89,7 +89,7 @@ def _lamb(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, publish: Pu
     if optimizer.max_grad_norm and optimizer.clip_after_allreduce:
         clip = clip_factor(shard.context.reducer.norms.total_norm(work.present), optimizer.max_grad_norm)
         factors = {key: factor * clip for key, factor in factors.items()}
-    offload.absorb_edits(each.bucket for each in work.buckets if each.bucket.half_shard_beside_master is None)
+    offload.absorb_edits(each.bucket for each in work.buckets)
     for grad_bucket, entries in work.buckets.items():
         bucket, halves = grad_bucket.bucket, grad_bucket.bucket.half_shard_beside_master
         for gradient, index in dict(entries).items():  # listed twice, a piece would race with itself on a GPU
