@@ -56,6 +56,7 @@ bench: $(VENV)/.bench $(VENV)/.deepspeed
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.host)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.compare $(ARGS)
 	$(if $(ARGS),,PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.slow_link)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.targets)
 
 bench-host: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.host $(ARGS)

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.compare.command import LOSSES_DISAGREE, hardware, positive, running_ranks, turn_length, version
 from benchmarks.compare.contenders import CONTENDERS, FLOOR, Contender, parse_contender
-from benchmarks.compare.heats import Schedule, preload, run_heat
+from benchmarks.compare.heats import Run, Schedule, preload, run_heat
 from benchmarks.compare.models import Model, find_model
 from benchmarks.compare.rank import Job
 from benchmarks.compare.report import loss_agreement, spread_text, table
@@ -23,6 +23,10 @@ from benchmarks.compare.results import Series, Spread
 
 # As in a large model, there are many buckets, and at stage 3 only the biases and norms are kept whole.
 BUCKETS, PERSIST_BELOW = 12, 200
+TIME_TARGETS = {"stage1": 0.9, "stage2": 0.9, "trainer": 0.9, "stage3": 1.25}  # over DDP's
+# On two ranks, since one alone needs no rounds and sends nothing.
+CALL_TARGETS = {"stage2": 2200, "stage3": 3600}
+_UNTIL_REPLAYED = Schedule(warmup=4, rounds=0, turn=3)
 
 
 def contenders_for(model: Model) -> dict[str, Contender]:
@@ -74,7 +78,7 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _figures(series: Series, contender: Contender) -> dict[str, Any]:
+def _figures(series: Series, contender: Contender, on_two_ranks: dict[str, Run]) -> dict[str, Any]:
     (run,) = series.runs(contender.name)
     return {
         "label": contender.label,
@@ -82,7 +86,10 @@ def _figures(series: Series, contender: Contender) -> dict[str, Any]:
         "step_seconds": asdict(series.seconds(contender.name)),
         "against": baseline(contender),
         "time_ratio": asdict(series.time_ratio(contender.name, baseline(contender))),
+        "time_target": TIME_TARGETS.get(contender.name),
         "calls": run.calls,
+        "calls_on_two_ranks": on_two_ranks[contender.name].calls if contender.name in on_two_ranks else None,
+        "calls_target": CALL_TARGETS.get(contender.name),
         "loss_gap": series.loss_gap(contender.name),
         "seconds": run.seconds,
         "losses": [loss for (loss,) in run.losses],
@@ -96,6 +103,7 @@ def _markdown(document: dict[str, Any], series: Series) -> str:
             spread_text(Spread(**figures["step_seconds"]), scale=1000, form=".1f"),
             spread_text(Spread(**figures["time_ratio"])),
             f"{figures['calls']:,}",
+            f"{figures['calls_on_two_ranks']:,}" if figures["calls_on_two_ranks"] else "",
             f"{figures['loss_gap']:.2%}",
         ]
         for figures in document["contenders"].values()
@@ -107,7 +115,7 @@ def _markdown(document: dict[str, Any], series: Series) -> str:
         f"Time is the main thread's CPU time, in turns of {document['schedule']['turn']} steps whose first is dropped. "
         "Times and their ratios are medians over rounds, with the quartiles in brackets. "
         'A Trainer is compared with a Trainer that has `strategy="ddp"`.',
-        table(["Contender", "Step, ms", "Time over DDP's", "Python calls per step", "Loss gap"], rows),
+        table(["Contender", "Step, ms", "Time over DDP's", "Python calls per step", "On two ranks", "Loss gap"], rows),
         loss_agreement(series),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -132,6 +140,8 @@ def main(arguments: list[str]) -> None:
     preload([])
     with running_ranks():
         series.heats.append(run_heat(series.contenders, job, schedule, count_calls=True))
+        counted = [contender for contender in series.contenders if contender.name in CALL_TARGETS]
+        on_two_ranks = run_heat(counted, replace(job, ranks=2), _UNTIL_REPLAYED, count_calls=True)
 
     document = {
         "command": shlex.join(["python", "-m", "benchmarks.host", *arguments]),
@@ -140,7 +150,7 @@ def main(arguments: list[str]) -> None:
         "versions": {name: version(name) for name in ("torch", "lightning", "lightning_shard")},
         "schedule": asdict(schedule),
         "disagreeing": series.disagreeing(),
-        "contenders": {contender.name: _figures(series, contender) for contender in series.contenders},
+        "contenders": {one.name: _figures(series, one, on_two_ranks) for one in series.contenders},
     }
     markdown = _markdown(document, series)
     (options.out / "host.json").write_text(json.dumps(document, indent=1) + "\n")

@@ -36,10 +36,10 @@ from benchmarks.compare.report import loss_agreement, spread_text, table
 from benchmarks.compare.results import Series, Spread
 from lightning_shard.kernels.cpu_matmul import cpu_multiplies
 
-# On the slow link, stage 2's bytes take this share of the floor's step.
+# On the slow link, the bytes of stage 2 on an fp32 wire take this share of the floor's step.
 WIRE_SHARE = 0.6
 # The most that a step on the slow link may take, over the same contender's on the fast one. For W on two ranks.
-TARGETS = {"stage2": 1.10, "stage3": 1.15}
+TARGETS = {"stage2": 1.08, "stage3": 1.12}
 _ON_TWO_RANKS = ("ddp", "fsdp2", "fsdp2-reshard", "zero2", "zero3", "stage2", "stage3")
 _WITH_REPLICAS = ("fsdp2:shard_size=2", "fsdp2-reshard:shard_size=2", "stage2:shard_size=2", "stage3:shard_size=2")
 _CALIBRATION = Schedule(warmup=1, rounds=3, turn=3)
@@ -122,7 +122,7 @@ def _section(series: Series, job: Job, rate: float) -> tuple[dict[str, Any], str
     blocks = [
         f"## {job.ranks} ranks",
         f"The slow link carries {rate / 1e6:,.0f} MB/s for all ranks together. The floor's step took "
-        f"{1000 * floor:,.0f} ms, and the bytes of stage 2 without replicas take {share:.0%} of that.",
+        f"{1000 * floor:,.0f} ms, and stage 2's bytes on an fp32 wire would take {share:.0%} of that.",
         table(["Contender", "Fast link, ms", "Slow link, ms", "Slow over fast", "Target", "Loss gap"], rows),
         loss_agreement(series),
     ]

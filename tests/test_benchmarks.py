@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from itertools import chain
 from unittest import mock
@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import host, slow_link
+from benchmarks import host, slow_link, targets
 from benchmarks.calls import CallCounter
 from benchmarks.compare import __main__ as compare
 from benchmarks.compare import heats, link, rank
@@ -61,7 +61,7 @@ def test_workload():
 
 @on_linux
 def test_a_tiny_comparison(tmp_path):
-    names = ["floor", "ddp", "fsdp2-reshard", "zero2", "stage2", "stage3", "trainer"]
+    names = ["floor", "ddp", "fsdp2-reshard", "zero2", "stage2", "stage3", "stage2-ema", "trainer"]
     options = ["--model=tiny", "--device=cpu", "--accumulate=2", "--rounds=2", "--no-live", "--profile"]
     with mock.patch.object(heats, "_PROFILED_STEPS", 1):
         run_command(compare, tmp_path, *options, "--contenders", *names)
@@ -132,7 +132,7 @@ def test_bytes_at_the_loss_leave_out_the_first_step_and_what_backward_adds():
 
 @on_linux
 def test_the_host_benchmark(tmp_path):
-    names = ["stage2-fused", "stage2-unfused", "trainer"]
+    names = ["stage2-fused", "stage2", "trainer"]
     run_command(host, tmp_path, "--warmup=1", "--rounds=1", "--turn=2", "--contenders", *names)
     document = json.loads((tmp_path / "host.json").read_text())
     found = document["contenders"]
@@ -141,7 +141,8 @@ def test_the_host_benchmark(tmp_path):
         assert found[name]["time_ratio"]["median"] == found[name]["seconds"][0] / found[against]["seconds"][0]
         assert found[name]["losses"] == pytest.approx(found["ddp"]["losses"], rel=2**-9)
         assert f"| {found[name]['calls']:,} |" in (tmp_path / "host.md").read_text()
-    assert found["stage2-fused"]["calls"] != found["stage2-unfused"]["calls"]
+    assert found["stage2-fused"]["calls"] != found["stage2"]["calls"] < found["stage2"]["calls_on_two_ranks"]
+    assert f"Python calls per step | {found['stage2']['calls_on_two_ranks']:,} | 1 |" in targets.summary([tmp_path])
 
 
 @on_linux
@@ -275,6 +276,16 @@ def test_a_target_is_held_against_the_best_peer_in_its_respect(ours, outcomes):
     verdicts = [judge(target, series) for target in TARGETS]
     assert [verdict.outcome for verdict in verdicts] == outcomes
     assert [verdict.hardest for verdict in verdicts] == ["ddp", "ddp", "zero2"]
+
+
+def test_the_summary_gives_the_median_of_several_runs(tmp_path):
+    folders = [tmp_path / name for name in "abc"]
+    for folder, seconds in zip(folders, (1.0, 1.6, 1.9), strict=True):
+        verdict = judge(TARGETS[0], series_of(ddp=run_of([2.0]), zero2=run_of([3.0]), stage2=run_of([seconds])))
+        folder.mkdir()
+        (folder / "compare-W.json").write_text(json.dumps({"targets": [asdict(verdict)]}))
+    assert targets.summary(folders).endswith("speed over that of DDP or ZeRO-2 | 1.25 | 3 | at least 1.20 | met |")
+    assert targets.summary(folders[2:]).endswith("| 1.05 | 1 | at least 1.20 | missed |")
 
 
 def test_a_target_is_not_met_without_all_its_peers():

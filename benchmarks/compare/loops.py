@@ -1,11 +1,12 @@
 """Each contender's training loop, as its users would write it, at the best settings that were found.
 
-All compute in bf16, keep fp32 masters, and sum gradients in fp32 over micro-batches and over ranks. They list their
-parameters once, because walking the modules in every step would double the Python calls of DDP on workload H.
+All compute in bf16 and keep fp32 masters. Each sends gradients as it usually does: DDP in fp32, and the others in bf16.
+They list their parameters once, because walking the modules in every step would double DDP's Python calls on H.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,6 +24,7 @@ import lightning_shard
 from benchmarks.compare.rank import Rank
 from benchmarks.workload import ADAMW, MAX_GRAD_NORM
 
+_EMA_DECAY = 0.999
 _ZERO_ON_CPU = {
     1: {},
     2: {"bucket": 5_000_000},
@@ -32,6 +34,18 @@ _ZERO_ON_CPU = {
 
 def _adamw(model: nn.Module, rank: Rank) -> torch.optim.AdamW:
     return torch.optim.AdamW(model.parameters(), **{**ADAMW, "lr": rank.job.model.lr}, fused=True)
+
+
+def _average(parameters: list[nn.Parameter]) -> Callable[[], None]:
+    """What updates an EMA of the weights that is written by hand, and kept whole on every rank."""
+    averages = [parameter.detach().clone() for parameter in parameters]
+
+    @torch.no_grad()
+    def update() -> None:
+        for average, parameter in zip(averages, parameters, strict=True):
+            average.mul_(_EMA_DECAY).add_(parameter, alpha=1 - _EMA_DECAY)
+
+    return update
 
 
 def floor(model: nn.Module, rank: Rank) -> None:
@@ -46,12 +60,13 @@ def floor(model: nn.Module, rank: Rank) -> None:
             parameter.grad = None
 
 
-def ddp(model: nn.Module, rank: Rank, *, set_to_none: bool | None = None, **options: Any) -> None:
+def ddp(model: nn.Module, rank: Rank, *, set_to_none: bool | None = None, ema: bool = False, **options: Any) -> None:
     # Under `no_sync`, gradients that were set to None come back beside their buckets: 4 more bytes a parameter.
     set_to_none = rank.accumulate == 1 if set_to_none is None else set_to_none
     options = {"gradient_as_bucket_view": True, "broadcast_buffers": False, **options}
     model = DistributedDataParallel(model.to(rank.device), **options)
     optimizer, parameters = _adamw(model, rank), list(model.parameters())
+    update_average = _average(parameters) if ema else None
     for step in rank.steps():
         for tokens, last in step:
             with nullcontext() if last else model.no_sync():
@@ -61,6 +76,8 @@ def ddp(model: nn.Module, rank: Rank, *, set_to_none: bool | None = None, **opti
         clip_grad_norm_(parameters, MAX_GRAD_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad(set_to_none)
+        if update_average is not None:
+            update_average()
 
 
 def _fully_shard(model: nn.Module, rank: Rank, reshard: bool, blocks_per_unit: int, shard_size: int | None) -> None:
@@ -69,7 +86,7 @@ def _fully_shard(model: nn.Module, rank: Rank, reshard: bool, blocks_per_unit: i
     else:
         shape = (rank.job.ranks // shard_size, shard_size)
         mesh = init_device_mesh(rank.device.type, shape, mesh_dim_names=("replicate", "shard"))
-    options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)}
+    options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16)}
     blocks = max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=len)
     for start in range(0, len(blocks), blocks_per_unit):
         fully_shard(list(blocks[start : start + blocks_per_unit]), reshard_after_forward=reshard, **options)
@@ -101,13 +118,19 @@ def fsdp2(
         optimizer.zero_grad()
 
 
-def zero(model: nn.Module, rank: Rank, *, stage: int, **options: Any) -> None:
+def zero(model: nn.Module, rank: Rank, *, stage: int, offload: bool = False, **options: Any) -> None:
     import deepspeed
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     if rank.device.type == "cpu":
         # Only inference uses this extension, and building it takes over a minute.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         options = {"overlap_comm": False, **_ZERO_ON_CPU[stage], **options}
+    if offload:
+        options["offload_optimizer"] = {"device": "cpu", "pin_memory": rank.device.type == "cuda"}
+        optimizer = DeepSpeedCPUAdam(model.parameters(), **{**ADAMW, "lr": rank.job.model.lr})
+    else:
+        optimizer = _adamw(model, rank)
     bucket = options.pop("bucket", 50_000_000)
     sizes = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket, "stage3_prefetch_bucket_size": bucket}
     config = {
@@ -116,20 +139,21 @@ def zero(model: nn.Module, rank: Rank, *, stage: int, **options: Any) -> None:
         "gradient_clipping": MAX_GRAD_NORM,
         "bf16": {"enabled": True, "immediate_grad_update": True},
         "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
+        "communication_data_type": "bf16",
         "zero_optimization": {"stage": stage, "overlap_comm": True, **sizes, **options},
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=_adamw(model, rank), config=config)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     for step in rank.steps():
         for tokens, _ in step:
             engine.backward(rank.record(engine(tokens)))
             engine.step()
 
 
-def sharded(model: nn.Module, rank: Rank, **options: Any) -> None:
+def sharded(model: nn.Module, rank: Rank, *, ema: bool = False, **options: Any) -> None:
     model.to(rank.device)
     optimizer = lightning_shard.shard_optimizer(model, _adamw(model, rank), dtype="bf16", **options)
     parameters = list(model.parameters())
+    update_average = _average(parameters) if ema else None
     for step in rank.steps():
         for tokens, last in step:
             with nullcontext() if last else optimizer.no_sync():
@@ -139,6 +163,8 @@ def sharded(model: nn.Module, rank: Rank, **options: Any) -> None:
         clip_grad_norm_(parameters, MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
+        if update_average is not None:
+            update_average()
 
 
 class _Module(LightningModule):

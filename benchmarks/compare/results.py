@@ -108,8 +108,10 @@ _SAME_STAGE = {
     "trainer-stage3": ("fsdp2-reshard", "zero3"),
 }
 TARGETS = (
-    Target("stage2", SPEED, ("ddp",), 1.05),
-    Target("stage3", SPEED, ("fsdp2-reshard", "zero3"), 1.25),
+    Target("stage2", SPEED, ("ddp",), 1.15),
+    Target("stage3", SPEED, ("fsdp2-reshard", "zero3"), 1.30),
+    Target("stage2-offload", SPEED, ("zero2-offload",), 1.0),
+    Target("stage2-ema", SPEED, ("ddp-ema",), 1 / 1.25),
     *(Target(ours, AT_LOSS, peers, 1.02) for ours, peers in _SAME_STAGE.items()),
     *(Target(ours, PEAK, peers, 1.05) for ours, peers in _SAME_STAGE.items()),
 )
