@@ -17,6 +17,8 @@ GET_IS_META = vars(torch._C.TensorBase)["is_meta"].__get__
 SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 # The operator behind `tensor.to(...)`.
 TO_COPY = torch.ops.aten._to_copy.default
+# Forward-mode differentiation lays a tangent out as its primal with these.
+LAYOUT_OF_TANGENTS = (torch.ops.aten._has_same_storage_numel, torch.ops.aten._new_zeros_with_same_feature_meta)
 _BATCH_NORMS = {torch.ops.aten.native_batch_norm, torch.ops.aten.cudnn_batch_norm, torch.ops.aten.miopen_batch_norm}
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 

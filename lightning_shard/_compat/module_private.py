@@ -54,3 +54,9 @@ def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 def set_module_versions(state_dict: OrderedDict[str, Any], versions: Mapping[str, Any]) -> None:
     state_dict._metadata = OrderedDict(versions)  # type: ignore[attr-defined]
+
+
+def convolving_method(module: nn.Module) -> Any:
+    """The function to which a convolution's `forward` gives its weight. None for other modules."""
+    method = getattr(module, "_conv_forward", None)
+    return getattr(method, "__func__", method)

@@ -25,7 +25,8 @@ _NAMES = {
     "torch._C._dynamo.eval_frame._FrameAction": "SKIP",
     "torch._C._dynamo.eval_frame": "_FrameExecStrategy set_code_exec_strategy",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
-    "torch": "_fused_adam_ _fused_adamw_ _lazy_clone",
+    "torch": "_fused_adam_ _fused_adamw_ _lazy_clone _neg_view",
+    "torch._guards.CompileContext": "try_get",
     "torch._subclasses.fake_tensor": "DataDependentOutputException DynamicOutputShapeException FakeTensorMode "
     "UnsupportedOperatorException",
     "torch._subclasses.fake_tensor.FakeTensor": "__module__",
@@ -41,6 +42,7 @@ _NAMES = {
     "torch.nn.Module": "_apply",
     "torch.nn.Module._load_from_state_dict": "__code__",
     "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.ops.aten": "_has_same_storage_numel _new_zeros_with_same_feature_meta",
     "torch.ops.aten._local_scalar_dense": "default",
     "torch.ops.aten._to_copy": "default",
     "torch.overrides": "_get_current_function_mode_stack",

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -23,6 +24,7 @@ PARAMETER_MARK = "_is_param"
 CannotTrace = UnsupportedOperatorException
 # In this context operators take a subclass for a plain tensor. Only those that read no values are safe.
 without_dispatch = torch._C._DisableTorchDispatch
+negated_view = torch._neg_view
 
 # A dispatch key that comes before autograd's, and that torch itself gives to no tensor.
 _KEY_NAME = "TESTING_ONLY_GenericWrapper"
@@ -127,6 +129,11 @@ def with_callers_autocast() -> Iterator[None]:
     """Inside `__torch_dispatch__` autocast is off, but an operator that is written in Python runs under it."""
     with torch.overrides.enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd():
         yield
+
+
+def in_compiler() -> bool:
+    """On torch 2.11, `is_compiling` holds only in the code that is being traced, and not in the compiler's own."""
+    return torch.compiler.is_compiling() or CompileContext.try_get() is not None
 
 
 def is_composite(op: Any) -> bool:

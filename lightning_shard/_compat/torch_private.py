@@ -214,10 +214,6 @@ def add_forward_hooks(
     return remove
 
 
-# The method behind `module.to`, `module.float` and their like. It takes a function of one tensor.
-CONVERT_MODULE = "_apply"
-
-
 def move_all_but(module: nn.Module, params: set[Tensor], device: torch.device) -> None:
     """`module.to(device)` for the rest: buffers, and whatever modules move with them, such as metric states."""
     module._apply(lambda tensor: tensor if tensor in params else tensor.to(device))

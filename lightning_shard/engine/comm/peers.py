@@ -139,6 +139,11 @@ class Peers:
             self._knows_of_an_end = any(status and status["has ended"] for _, status in self._statuses())
         return self._knows_of_an_end
 
+    def is_alive(self, rank: int) -> bool:
+        with contextlib.suppress(OSError, Refused):
+            return rank == self._network.rank or not self._server.ask(rank, _SECONDS_TO_ANSWER)["has ended"]
+        return False
+
     def blocked_rank(self) -> int | None:
         """One that is behind this rank, since it waits in a collective of the user's that this rank has not entered."""
         own = self.status()

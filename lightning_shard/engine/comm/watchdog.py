@@ -58,7 +58,9 @@ class Watchdog:
         if self._ticks_stopped == _TICKS_BEFORE_ABORTING:
             self._abort()
         elif network.cause is None and self._ticks_stalled >= _TICKS_BEFORE_READING_NOTES:
-            reason = network.notes.read("failure") or self._reason_to_give_up()
+            # The store usually ends with rank 0, and torch prints a stack trace for each question that comes later.
+            has_store = bool(self.waiting_for or network.awaited or network.unfinished) or self._peers.is_alive(0)
+            reason = (network.notes.read("failure") if has_store else None) or self._reason_to_give_up()
             if reason is not None:
                 network.stop(reason, logged=True)
 

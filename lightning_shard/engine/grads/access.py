@@ -86,7 +86,8 @@ class GradAccess:
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         bucket, edit = gradient.bucket, gradient.bucket.edit_of(gradient)
         if bucket.summed & gradient.bit:
-            ends = low / _factor_of(gradient), high / _factor_of(gradient)
+            # With a factor of zero, any raw values will do.
+            ends = [(end / _factor_of(gradient)).nan_to_num(0, math.inf, -math.inf) for end in (low, high)]
             self._channel.let_others_catch_up()
             with bucket.lock:
                 _clamp(bucket.pieces[gradient.position], torch.minimum(*ends), torch.maximum(*ends))

@@ -37,6 +37,7 @@ def link(sharded: ShardedParam, backward: Backward) -> Tensor:
     if not _only_we_watch(params):  # a hook of the user's must not be called for a weight that was not used
         chosen = [each for each in chosen if each is sharded or _only_we_watch([each.param])]
         params = list(map(_PARAM, chosen))
+    bucket.is_in_a_graph = True
     sharded.source.reader.kept.clear()  # what was read between two steps is not held while activations peak
     with outside_transforms(), torch_private.without_subclass_overrides():
         bucket.links.update(zip(chosen, _apply_link(chosen, backward, *params), strict=True))

@@ -24,7 +24,7 @@ from lightning_shard.engine.hooks.fusing import Fusion, fusion_for
 from lightning_shard.engine.hooks.links import link
 from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
 from lightning_shard.engine.params.transient import Transient
-from lightning_shard.engine.plan.half_copies import EMBEDDING, PRODUCTS, is_plain_lookup, origin_of
+from lightning_shard.engine.plan.half_copies import EMBEDDING, PRODUCTS, is_plain_lookup, origin_of, stock_forward_of
 
 ATTRIBUTE = "_lightning_shard_layer"
 _HALF = "_lightning_shard_half"  # an embedding's, apart from the rest so that `torch.compile` can read it
@@ -80,7 +80,7 @@ class StockLayer(Transient):
 
 def take_over_forward(layer: nn.Module, backward: Backward, undo: contextlib.ExitStack) -> ShardedParam | None:
     """For a layer whose forward is a stock one. Returns the weight that it now computes with, if it does."""
-    origin = None if isinstance(layer, torch.jit.ScriptModule) else origin_of(type(layer).forward)
+    origin = stock_forward_of(layer)
     if (origin not in PRODUCTS and origin != EMBEDDING) or "forward" in vars(layer):
         return None
     weight = sharded_param_of(torch_private.own_parameters(layer).get("weight"))

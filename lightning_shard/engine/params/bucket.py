@@ -159,6 +159,7 @@ class Bucket:
         self.master: Tensor | None = None
         self.index = 0  # among the model's buckets
         self.ready_on: int | None = None  # the id of a stream that may read `weights` without waiting
+        self.is_in_a_graph = False  # since the last backward pass
         self.links: dict[ShardedParam, Tensor] = {}  # see hooks/links.py
         self.copies: dict[ShardedParam, Tensor] = {}  # what `copy_of` has given to compiled code
         self.version = 0  # of the shard: see Note [Fetching]

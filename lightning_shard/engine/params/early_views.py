@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -27,18 +27,14 @@ class EarlyViews:
         ]
 
     def redirect(self) -> None:
-        """Nothing lists a storage's tensors, so if one is still held, they are looked for among all objects."""
         held: dict[torch.UntypedStorage, list[tuple[ShardedParam, int]]] = {}
         for sharded, reference, start in self._given:
             if (storage := reference()) is not None:
                 held.setdefault(storage, []).append((sharded, start))
-        tensors = [each for each in gc.get_objects() if type(each) is Tensor] if held else []
-        while tensors:
-            tensor = tensors.pop()
-            if torch_private.has_storage(tensor) and not (tensor.requires_grad or tensor.is_nested):
-                for sharded, start in held.get(tensor.untyped_storage(), ()):
-                    if _redirect(tensor, sharded, int(tensor.storage_offset()) - start):
-                        break
+        for tensor in plain_tensors_on(held) if held else ():
+            for sharded, start in held[tensor.untyped_storage()]:
+                if _redirect(tensor, sharded, int(tensor.storage_offset()) - start):
+                    break
 
     def warn_of_the_rest(self) -> None:
         """At the first step, by when the set-up's own temporaries are gone."""
@@ -53,6 +49,18 @@ class EarlyViews:
             )
 
 
+def plain_tensors_on(storages: Container[torch.UntypedStorage]) -> Iterator[Tensor]:
+    """Nothing lists a storage's tensors, so they are looked for among all objects."""
+    tensors = [each for each in gc.get_objects() if type(each) is Tensor]
+    while tensors:
+        tensor = tensors.pop()
+        is_plain = (
+            torch_private.has_storage(tensor) and not tensor.is_nested and not (tensor.requires_grad and tensor.is_leaf)
+        )
+        if is_plain and tensor.untyped_storage() in storages:
+            yield tensor
+
+
 def _redirect(view: Tensor, sharded: ShardedParam, offset: int) -> bool:
     last = offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     if view.dtype != sharded.given_dtype or not view.numel() or not 0 <= offset <= last < sharded.numel:
@@ -61,7 +69,11 @@ def _redirect(view: Tensor, sharded: ShardedParam, offset: int) -> bool:
         vars(view)["_lightning_shard_old_memory"] = view.untyped_storage()
     new: Tensor
     with torch.inference_mode(False):
-        if sharded.is_wrapped:
+        if view.requires_grad:  # such as `weight.t()`, through which gradients reach the weight
+            with torch.enable_grad():
+                new = sharded.param.as_strided(view.shape, view.stride(), offset)
+            vars(view).update(vars(new))
+        elif sharded.is_wrapped:
             device = sharded.bucket.mesh.device
             new = subclass_private.without_memory(ShardedWeight, view.shape, view.stride(), view.dtype, device, offset)
             vars(view)[VALUES] = sharded.stored

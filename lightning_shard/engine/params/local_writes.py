@@ -24,12 +24,14 @@ from lightning_shard._compat import torch_private
 from lightning_shard._compat.torch_private import DATA_PTR, VERSION, read_all
 from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
+from lightning_shard.engine.params.early_views import plain_tensors_on
 from lightning_shard.engine.params.parameter import WeightValues, point_at_shards
 from lightning_shard.engine.tensor.sharded_tensor import VALUES
 from lightning_shard.errors import RanksDiverged
 from lightning_shard.values import StoredValue
 
 _MEMORY = attrgetter(f"{VALUES}.memory")
+_WATCHED_ALIASES = 8  # one statement may take several, as `p.data.copy_(p.data * 2)` does
 
 
 class LocalWrites:
@@ -42,11 +44,22 @@ class LocalWrites:
         self._dtensors = [each for each in sharded_params if each.is_dtensor]
         self._versions: list[int] = []
         self._addresses: list[int] = []
+        self._aliases: dict[ShardedParam, list[Tensor]] = {}  # the last that a plain parameter's `.data` has given
+        self._exports: dict[ShardedParam, weakref.ref[torch.UntypedStorage]] = {}
 
     def reset(self) -> None:
         """Whatever has been written to the plain parameters so far is the same on all ranks. Local."""
         self._versions = read_all(VERSION, self._plain_params)
         self._addresses = [0 if each.is_dtensor else each.address for each in self._plain]
+        self._aliases.clear()
+
+    def watch(self, sharded: ShardedParam, alias: Tensor) -> None:
+        aliases = self._aliases.setdefault(sharded, [])
+        if not any(map(VERSION, aliases)):
+            aliases[:] = *aliases[-_WATCHED_ALIASES:], alias
+
+    def _edited_through_data(self) -> set[ShardedParam]:
+        return {sharded for sharded, aliases in self._aliases.items() if any(map(VERSION, aliases))}
 
     @property
     def exist(self) -> bool:
@@ -56,6 +69,7 @@ class LocalWrites:
             or read_all(DATA_PTR, self._plain_params) != self._addresses
             or set(map(type, map(_MEMORY, self._wrapped_params))) - {type(None)} != set()
             or any(each.memory_elsewhere() is not None for each in self._dtensors)
+            or bool(self._aliases and self._edited_through_data())
         )
 
     @torch.no_grad()
@@ -64,6 +78,7 @@ class LocalWrites:
         found = [(each, each.memory_elsewhere()) for each in self._all if not each.is_summoned]
         elsewhere = {each: memory for each, memory in found if memory is not None}
         edited = set(compress(self._plain, map(ne, read_all(VERSION, self._plain_params), self._versions)))
+        edited |= self._edited_through_data()
         touched = {each for each in edited if not each.is_summoned} | elsewhere.keys()
         written = {each for each in touched if not _is_only_exported(each)}
         left_behind = _leave_old_views_behind(elsewhere) if absorb else {}
@@ -90,7 +105,25 @@ class LocalWrites:
                     "ranks alike, or enter `with lightning_shard.gathered(model):` on all and edit on rank 0."
                 )
         self._versions = read_all(VERSION, self._plain_params)
-        return list(elsewhere.items()) if absorb else []
+        self._aliases.clear()
+        # A plain parameter's new values may lie in another's place, which is about to be overwritten.
+        return [(each, new if each.is_wrapped else new.clone()) for each, new in elsewhere.items()] if absorb else []
+
+    def before_return(self, sharded: ShardedParam) -> None:
+        """Before the parameter's `memory_elsewhere` is stored. Looks after what the user still holds of it."""
+        if not sharded.is_wrapped:
+            _move_old_views_away(sharded)
+        elif sharded.stored.memory is not None:
+            self._exports[sharded] = weakref.ref(sharded.stored.memory.untyped_storage())
+
+    def renew_exports(self) -> None:
+        """After a step. An export that is still held, as by a NumPy array, gets the new values and counts again."""
+        while self._exports:
+            sharded, reference = self._exports.popitem()
+            if (storage := reference()) is not None and sharded.stored.memory is None:
+                with torch.inference_mode(False):
+                    memory = torch.empty(0, dtype=sharded.given_dtype, device=storage.device).set_(storage)
+                sharded.stored.memory = memory.copy_(sharded.stored.read())
 
     def _mask(self, chosen: set[ShardedParam]) -> int:
         return sum(1 << each.index for each in chosen)
@@ -144,6 +177,19 @@ def _leave_old_views_behind(elsewhere: dict[ShardedParam, Tensor]) -> dict[Shard
             if isinstance(values := old(), WeightValues) and values.memory is None:
                 held[sharded] = values
     return held
+
+
+def _move_old_views_away(sharded: ShardedParam) -> None:
+    """Views from before `param.data = ...` keep the old values, though a plain parameter returns to their memory."""
+    if sharded.place.data_ptr() != sharded.address:
+        return
+    old = weakref.ref(sharded.place.untyped_storage())
+    with torch.inference_mode(False):
+        sharded.place = sharded.shaped(sharded.bucket.copy_of(sharded))
+    if (storage := old()) is not None:
+        copy = storage.clone()
+        for view in plain_tensors_on({storage}):
+            torch_private.SET_DATA(view, view.new_empty(0).set_(copy, view.storage_offset(), view.shape, view.stride()))
 
 
 def _stored_values(bucket: Bucket) -> AbstractContextManager[Tensor]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from lightning_shard.engine.tensor import sharded_tensor
 from lightning_shard.engine.tensor.compiling import (
     CopiedValues,
     ShardedWeight,
-    assign_in_place_of_swaps,
     forget_origin,
     set_origin,
 )
@@ -40,8 +38,6 @@ class WeightValues(CopiedValues):
         return (view.shape, view.stride(), view.dtype) == (sharded.shape, sharded.strides, sharded.given_dtype)
 
     def copy(self) -> Tensor:
-        if self.memory is not None:
-            return self.memory
         self.sharded.source.await_copy(self.sharded)
         copies = self.sharded.bucket.copies  # the compiler's guards go by identity
         if self.sharded not in copies:
@@ -73,7 +69,8 @@ class WeightValues(CopiedValues):
         return flat if overwrites else flat.copy_(self.read())
 
     def end_write(self, flat: Tensor) -> None:
-        if self.memory is not None or not self.sharded.source.write([(self.sharded, self.sharded.shaped(flat))]):
+        sharded = self.sharded
+        if self.memory is not None or not sharded.source.write([(sharded, sharded.shaped(flat))], spare_graphs=True):
             self.keep(flat)
 
     def keep(self, flat: Tensor) -> None:
@@ -116,8 +113,6 @@ def manage(sharded: ShardedParam) -> None:
         else:
             subclass_private.become(param, _without_memory(sharded), _wrapped_class(sharded.given_class))
             vars(param).update({VALUES: sharded.stored, PARAMETER_MARK: True})
-            assign_in_place_of_swaps()
-            _lend_memory_to_torchscript()
     if sharded.is_wrapped and key.unit is None and not sharded.is_dtensor:
         with torch.inference_mode(False):  # so that autograd notices a write between forward and backward
             sharded.place = subclass_private.with_version_of(param, sharded.place)
@@ -133,7 +128,7 @@ def point_at_shards(sharded: ShardedParam) -> None:
         sharded.address = sharded.place.data_ptr()
         return
     assert isinstance(sharded.stored, WeightValues)
-    sharded.stored.memory = None
+    sharded.stored.memory = sharded.stored.memory_for_compiler = None
     sharded.stored.is_written = False
     if isinstance(sharded.param, ShardedTensor):
         sharded_tensor.point_at(sharded.param, sharded.stored, _without_memory(sharded))
@@ -146,6 +141,7 @@ def release(sharded: ShardedParam, memory: Tensor) -> None:
     param = sharded.param
     if sharded.is_wrapped:
         sharded.stored.memory = sharded.flatten(memory)
+        sharded.stored.memory_for_compiler = None
         del sharded.stored.sharded, sharded.stored.owner  # type: ignore[attr-defined]
         sharded.stored.__class__ = _ReleasedValues
     if isinstance(param, ShardedTensor):
@@ -166,9 +162,6 @@ class _ReleasedValues(CopiedValues):
     """What the user's views of a parameter read after the run. They keep nothing of the sharded model alive."""
 
     owner = None
-
-    def copy(self) -> Tensor:
-        return self.read()
 
 
 @contextlib.contextmanager
@@ -205,26 +198,6 @@ def with_address(param: ShardedTensor, memory: Tensor) -> Iterator[None]:
     finally:
         if param._lightning_shard_values is values:  # or the layer has assigned its `.data`
             sharded_tensor.point_at(param, values, before)
-
-
-@functools.cache
-def _lend_memory_to_torchscript() -> None:
-    """A traced or scripted module holds the parameters themselves, and C++ code writes their memory to the file."""
-
-    def lending(save: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(save)
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            with contextlib.ExitStack() as stack:
-                for param in module.parameters():
-                    if isinstance(param, ShardedTensor):
-                        stack.enter_context(with_address(param, param.detach().clone()))
-                return save(module, *args, **kwargs)
-
-        return call
-
-    for kind, name in itertools.product(("ScriptModule", "RecursiveScriptModule"), ("save", "save_to_buffer")):
-        if hasattr(scripted := getattr(torch.jit, kind, None), name):  # torch 2.16 has no TorchScript
-            setattr(scripted, name, lending(vars(scripted)[name]))
 
 
 def _as_it_is(param: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class _SavedCopy:
 
     def __init__(self, bucket: Bucket, start: int, local: Tensor, placement: Any) -> None:
         self._sharded: ShardedParam = bucket.param_at(start)
+        bucket.is_in_a_graph = True
         self._view = local.shape, local.stride(), start - self._sharded.slot.offset
         self._has_own_storage = local.storage_offset() != start  # compiled code relies on that
         self._placement = placement  # of a tensor-parallel weight

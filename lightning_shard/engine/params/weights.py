@@ -21,6 +21,7 @@ from lightning_shard.engine.params.bucket import Bucket, BucketContext, ShardedP
 from lightning_shard.engine.params.early_views import EarlyViews
 from lightning_shard.engine.params.gatherer import Gatherer
 from lightning_shard.engine.params.local_writes import LocalWrites, checksum, return_to_shards
+from lightning_shard.engine.params.patches import patch_torch
 from lightning_shard.engine.params.pending import PendingGathers
 from lightning_shard.engine.params.reading import Reader
 from lightning_shard.engine.plan.inspection import Inspection
@@ -63,6 +64,7 @@ class Weights:
         self.open_scopes = 0  # forward passes in which autograd saves notes: see saved_weights.py
         self.updates = 0
         self.followers: list[weakref.ref[Follower]] = []
+        patch_torch()
         self._shapes = [info.global_shape for info in found.params]
 
     def lay_out(
@@ -135,6 +137,7 @@ class Weights:
         self.reader.kept.clear()
         for bucket in self.buckets:
             bucket.links.clear()
+            bucket.is_in_a_graph = False
 
     def await_copy(self, sharded: ShardedParam) -> Tensor:
         """The copy of the parameter's whole bucket, once the current stream may read it. Local."""
@@ -152,15 +155,17 @@ class Weights:
         return self.reader.masters(sharded) if sharded.bucket.key.is_rounded else sharded.run(self.await_copy(sharded))
 
     @torch.no_grad()
-    def write(self, new_values: Sequence[tuple[ShardedParam, Tensor]]) -> bool:
+    def write(self, new_values: Sequence[tuple[ShardedParam, Tensor]], spare_graphs: bool = False) -> bool:
         """Stores them if all ranks are writing these very values, and says whether they are. See Note [Local writes].
 
-        Of a `StoredValue`, which has the global shape, no more is read than this rank holds.
+        Of a `StoredValue`, which has the global shape, no more is read than this rank holds. With `spare_graphs`,
+        a half copy that backward still has to read is left alone, since under autocast a graph has a cast of its own.
         """
         first = new_values[0][0]
-        write = repr([(sharded.name, checksum(sharded, values)) for sharded, values in new_values])
+        must_wait = spare_graphs and first.bucket.key.is_rounded and first.bucket.is_in_a_graph
+        write = repr([must_wait, *((sharded.name, checksum(sharded, values)) for sharded, values in new_values)])
         answer = self.channel.try_request(Request.WRITE, first.index, f"its edit of {first.name}", write)
-        if answer is None or not answer.unanimous:
+        if must_wait or answer is None or not answer.unanimous:
             return False
         with self.changing(sharded.bucket for sharded, _ in new_values):
             for sharded, values in new_values:
@@ -261,6 +266,7 @@ class Weights:
         if absorb:
             with self.changing(self.buckets):
                 for sharded, memory in absorbed:
+                    self.local_writes.before_return(sharded)
                     self.store(sharded, memory)
                     return_to_shards(sharded)
             self.local_writes.reset()

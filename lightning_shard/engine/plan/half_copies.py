@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from lightning_shard._compat import transformers_private
+from lightning_shard._compat import module_private, transformers_private
 from lightning_shard.engine.plan.param_info import ParamInfo
 from lightning_shard.engine.plan.selection import select_modules
 from lightning_shard.engine.plan.settings import Settings
@@ -38,6 +38,15 @@ PRODUCTS = {
 def origin_of(function: Any) -> tuple[str | None, str | None]:
     """Its module and name. A patch made with `functools.wraps` copies `__module__`, but not the globals."""
     return getattr(function, "__globals__", {}).get("__name__"), getattr(function, "__qualname__", None)
+
+
+def stock_forward_of(module: nn.Module) -> tuple[str | None, str | None] | None:
+    """The origin of its `forward`, unless that hands the weight on to a method that the user has overridden."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
+    origin = origin_of(type(module).forward)
+    method = module_private.convolving_method(module)
+    return origin if method is None or origin_of(method)[0] == origin[0] else None
 
 
 def choose_copies(root: nn.Module, params: list[ParamInfo], settings: Settings) -> None:
@@ -91,7 +100,7 @@ def _reason_for_own(module: nn.Module) -> str | None:
 
 
 def _stock_matrices(module: nn.Module) -> list[Tensor]:
-    origin = None if isinstance(module, torch.jit.ScriptModule) else origin_of(type(module).forward)
+    origin = stock_forward_of(module)
     if origin in PRODUCTS or origin == EMBEDDING or isinstance(module, nn.MultiheadAttention):
         return [param for param in module.parameters(recurse=False) if param.ndim > 1 and param.numel()]
     return []

@@ -7,7 +7,6 @@ operator `lightning_shard::read`, and a write breaks the graph.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from lightning_shard._compat import subclass_private
 from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
-from lightning_shard.engine.tensor.values import Values, view_in
+from lightning_shard.engine.tensor.values import Values, view_in, with_own_storage
 
 ORIGIN = "_lightning_shard_origin"
 _NO_ORIGIN = (None, 0)
@@ -60,12 +59,15 @@ class ShardedWeight(ShardedTensor):
     @property
     def _lightning_shard_copy(self) -> Tensor:
         values = self._lightning_shard_values
-        if not isinstance(values, CopiedValues):
-            return values.read()
         if isinstance(values, _Traced):
             return values.copy()
         with subclass_private.outside_transforms():
-            return values.copy()
+            if isinstance(values, CopiedValues) and values.memory is None:
+                return values.copy()
+            # The compiler must not find the same storage in this tensor and in its inner one.
+            if values.memory_for_compiler is None:
+                values.memory_for_compiler = with_own_storage(values.read())
+            return values.memory_for_compiler
 
     @_lightning_shard_copy.setter
     def _lightning_shard_copy(self, copy: Tensor) -> None:
@@ -82,24 +84,6 @@ class ShardedWeight(ShardedTensor):
         found = _values_behind(copy) if type(copy) is Tensor and not copy.is_meta else None
         tensor._lightning_shard_values = found or _Traced(copy, dtype)
         return tensor
-
-
-@functools.cache
-def assign_in_place_of_swaps() -> None:
-    """Keeps `module.to(...)` and parametrisations from taking a sharded parameter out of training.
-
-    torch assigns to a parameter's `.data`, but one that it can trace it swaps for a new tensor, with no hook for that.
-    """
-    swap = torch.utils.swap_tensors
-
-    @functools.wraps(swap)
-    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
-        if not isinstance(t1, ShardedTensor):
-            swap(t1, t2)
-        elif t1 is not t2:
-            t1.data = t2
-
-    torch.utils.swap_tensors = swap_tensors
 
 
 class _Traced(CopiedValues):

@@ -32,6 +32,7 @@ VALUES = "_lightning_shard_values"
 _NEED_NO_VALUES = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full, aten.is_same_size),
+    *dispatch_private.LAYOUT_OF_TANGENTS,
 }
 _OVERWRITE = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten._foreach_copy_}
 _REPLACE_MEMORY = {aten.set_, aten.resize_, aten.resize_as_}
@@ -41,7 +42,7 @@ def _on_export(name: str) -> Callable[..., Any]:
     """A method that hands out the memory itself."""
 
     def method(self: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # the compiler only wants to tell tensors apart
+        if subclass_private.in_compiler():  # it only wants to tell tensors apart
             return getattr(Tensor, name)(self, *args, **kwargs)
         with outside_transforms():
             memory = self._exported()
@@ -88,7 +89,7 @@ class ShardedTensor(Tensor):
     data = property(torch_private.GET_DATA, lambda self, value: self._assign(value))  # type: ignore[assignment]
     data_ptr = _on_export("data_ptr")
     untyped_storage = _on_export("untyped_storage")
-    numpy = _on_export("numpy")
+    apply_ = _on_export("apply_")
     __dlpack__ = _on_export("__dlpack__")
 
     @property
@@ -100,6 +101,23 @@ class ShardedTensor(Tensor):
     def _exported(self) -> Tensor:
         values = self._lightning_shard_values
         return elements_of(values, values.export(), self)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self._lightning_shard_values.can_export:
+            return _on_export("numpy")(self, force=force)
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False  # a write to this copy would be lost
+        return array
+
+    # These two would take our dispatch key for the name of a device.
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.new_empty(0).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.new_empty(0).new_tensor(*args, **kwargs)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach().clone(), spec) if spec or not self.ndim else repr(self)
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
@@ -151,15 +169,21 @@ def point_at_memory(tensor: ShardedTensor, memory: Tensor) -> None:
 
 
 def elements_of(values: Values, flat: Tensor, tensor: Tensor) -> Tensor:
-    """As `view_in`, also for a tensor that is a view of the values as another dtype."""
+    """As `view_in`, also for a view of the values as another dtype, or as their conjugates."""
     if flat.dtype == tensor.dtype or values.gives_plain_views:
-        return view_in(flat, tensor)
-    start = STORAGE_OFFSET(flat) * flat.itemsize // tensor.itemsize + STORAGE_OFFSET(tensor)
-    return flat.new_empty(0, dtype=tensor.dtype).set_(flat.untyped_storage(), start, tensor.shape, tensor.stride())
+        view = view_in(flat, tensor)
+    else:
+        start = STORAGE_OFFSET(flat) * flat.itemsize // tensor.itemsize + STORAGE_OFFSET(tensor)
+        view = flat.new_empty(0, dtype=tensor.dtype).set_(flat.untyped_storage(), start, tensor.shape, tensor.stride())
+    view = view.conj() if tensor.is_conj() else view
+    return subclass_private.negated_view(view) if tensor.is_neg() else view
 
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
+    if func.overloadpacket in _NEED_NO_VALUES:
+        with without_dispatch():
+            return func(*args, **kwargs)
     if isinstance(first, ShardedTensor):
         if func.is_view:
             return _view(func, args, kwargs)
@@ -167,14 +191,11 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return cast
         if func is aten.copy_.default and first is args[1]:
             return first
-        if func.overloadpacket in _NEED_NO_VALUES:
-            with without_dispatch():
-                return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             return _change_layout(func, args, kwargs)
         if func is aten.record_stream.default:
             return None
-    elif func.__name__.startswith("_foreach_") and len(first) > 1:  # type: ignore[arg-type]
+    elif func.__name__.startswith("_foreach_") and isinstance(first, list | tuple) and len(first) > 1:
         return _one_by_one(func, args, kwargs)
     return _compute(func, args, kwargs)
 
@@ -201,7 +222,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _cast(tensor: ShardedTensor, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format) and not options.get("pin_memory")
-    if dtype is None or not keeps_layout or options.get("device") not in (None, tensor.device):
+    if dtype is None or tensor.is_neg() or not keeps_layout or options.get("device") not in (None, tensor.device):
         return None
     return tensor._lightning_shard_values.cast(tensor, dtype)
 

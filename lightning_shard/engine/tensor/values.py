@@ -15,6 +15,7 @@ class Values:
     whole copy, which then counts in place of the shards.
     """
 
+    can_export = True
     gives_plain_views = True  # a subclass's views must follow the shards, and so are sharded tensors too
 
     def __init__(self, name: str, owner: object, memory: Tensor | None = None) -> None:
@@ -22,6 +23,7 @@ class Values:
         self.name = name
         self.owner = owner
         self.memory = memory
+        self.memory_for_compiler: Tensor | None = None  # the same, once it has asked: its guards go by identity
 
     def covers(self, view: Tensor) -> bool:
         """Whether the view is known to be the whole tensor, in its own layout."""

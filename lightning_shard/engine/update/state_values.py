@@ -25,6 +25,7 @@ _STATE = "state"
 
 
 class StateValues(Values):
+    can_export = False
     gives_plain_views = False
 
     def __init__(self, table: StateTable, sharded: ShardedParam, key: str, piece: Tensor, label: str) -> None:

@@ -113,6 +113,7 @@ def _conclude(shard: OptimizerShard, work: Work, skip: Flag | None) -> None:
         if message is not None and context.weights.mesh.network.rank == 0:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
     meter.count_step(skipped, may_replay=context.weights.context.settings.replay)
+    context.weights.local_writes.renew_exports()
     context.reducer.end_step()
     shard.state_changes += 1
     if context.after_step is not None:
