@@ -76,12 +76,7 @@ class Description:
         parts = [self.summary]
         if self.units:
             rows = [
-                [
-                    str(index),
-                    some(unit.modules, 2) if unit.modules else "none: experts",
-                    f"{unit.elements:,}",
-                    readable_size(unit.gathered_bytes),
-                ]
+                [str(index), some(unit.modules or ["-"], 2), f"{unit.elements:,}", readable_size(unit.gathered_bytes)]
                 for index, unit in enumerate(self.units)
             ]
             parts.append(_table(["Unit", "Gathered by", "Elements", "Gathered size"], rows))

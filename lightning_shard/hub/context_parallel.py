@@ -21,7 +21,7 @@ from lightning_shard._compat import torch_private, transformers_private
 from lightning_shard.engine.comm.exchange import Exchange
 from lightning_shard.engine.hooks import context_parallel
 from lightning_shard.engine.hooks.context_parallel import SequenceGroup, SequenceSplit, group_of, require_heads
-from lightning_shard.engine.hooks.forwards import replace_forward, view_with
+from lightning_shard.engine.hooks.forwards import no_hook, replace_forward, view_with
 from lightning_shard.errors import RankFailure, RanksDiverged
 from lightning_shard.hub.chunked_loss import call_deferring, outermost_models
 
@@ -47,7 +47,7 @@ def adapt(root: nn.Module, group: SequenceGroup, undo: contextlib.ExitStack) -> 
         changes = {_INNER: vars(decoder).get("forward"), _EXIT: last, _WAS_PROBED: not group.is_real}
         replace_forward(decoder, _decoder_forward, changes, undo)
         for layer in layers:
-            undo.callback(torch_private.add_forward_hooks(layer, _HOOK_KEY, _cut_inputs, _leave))
+            undo.callback(torch_private.add_forward_hooks(layer, _HOOK_KEY, _cut_inputs, no_hook))
 
 
 context_parallel.ADAPTERS.append(adapt)
@@ -138,7 +138,7 @@ class _Pass:
     def run(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("output_attentions") or decoder.config.output_attentions:
             raise _refusal(decoder, "output_attentions needs all heads on one rank")
-        unhook = torch_private.add_forward_hooks(getattr(decoder, _EXIT), _HOOK_KEY - 1, _leave, self._gather_output)
+        unhook = torch_private.add_forward_hooks(getattr(decoder, _EXIT), _HOOK_KEY - 1, no_hook, self._gather_output)
         try:
             output = _inner(decoder)(*args, **{**kwargs, _KEYWORD: self, "return_dict": True})
         finally:
@@ -161,6 +161,7 @@ class _Pass:
             changed["position_embeddings"] = torch_private.tree_map_only(Tensor, self._cut_table, tables)
         return changed
 
+    @torch.compiler.disable
     def attend(
         self, function: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
@@ -287,10 +288,6 @@ def _argument_names(forward: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:]
 
 
-def _leave(module: nn.Module, args: Any, other: Any) -> None:
-    return None
-
-
 @functools.cache
 def _wrap_attention_functions() -> None:
     """Registering a function under a new name would change the config, by which masks and kernels are chosen too."""
@@ -302,9 +299,4 @@ def _wrap_attention_functions() -> None:
 
 def _attention(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     one_pass = kwargs.pop(_KEYWORD, None)
-    return function(*args, **kwargs) if one_pass is None else _attend(one_pass, function, args, kwargs)
-
-
-@torch.compiler.disable
-def _attend(one_pass: _Pass, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return one_pass.attend(function, *args, **kwargs)
+    return function(*args, **kwargs) if one_pass is None else one_pass.attend(function, *args, **kwargs)

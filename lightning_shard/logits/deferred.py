@@ -23,6 +23,7 @@ from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.exchange import Exchange
 from lightning_shard.engine.hooks import stock_layers
 from lightning_shard.engine.hooks.context_parallel import SequenceSplit
+from lightning_shard.engine.hooks.forwards import no_hook
 from lightning_shard.engine.plan.components import is_quantised
 from lightning_shard.engine.plan.half_copies import LINEAR, origin_of
 from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
@@ -84,7 +85,7 @@ def _hook(head: nn.Module, deferral: Deferral, undo: contextlib.ExitStack) -> De
         if _DEFERRING not in vars(layer):
             vars(layer)[_DEFERRING] = deferral
             undo.callback(vars(layer).pop, _DEFERRING)
-            undo.callback(torch_private.add_forward_hooks(layer, _HOOK_KEY, _wrap_input, _after_head))
+            undo.callback(torch_private.add_forward_hooks(layer, _HOOK_KEY, _wrap_input, no_hook))
     return vars(layer)[_DEFERRING]
 
 
@@ -92,10 +93,6 @@ def _hook(head: nn.Module, deferral: Deferral, undo: contextlib.ExitStack) -> De
 def _wrap_input(layer: nn.Module, args: Any, kwargs: Any) -> Any:
     is_usual = len(args) == 1 and isinstance(args[0], Tensor) and args[0].numel()
     return ((HeadInput(args[0], layer),), kwargs) if is_usual else None
-
-
-def _after_head(layer: nn.Module, args: Any, output: Any) -> None:
-    return None
 
 
 class HeadInput:
@@ -107,16 +104,10 @@ class HeadInput:
         self.stock_layer = vars(layer).get(stock_layers.ATTRIBUTE)  # None unless the model is sharded
         self.fusion = self.stock_layer and self.stock_layer.fusion
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise ValueError(f"The logits cannot be computed in chunks: the head uses its input's `{name}`.")
-
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear:
-            raise ValueError(f"The logits cannot be computed in chunks: the head gives its input to {func.__name__}.")
+        assert func is F.linear, "Only a stock linear layer is given one."
         return cls._linear(*args, **(kwargs or {}))
 
     def _linear(self, weight: Tensor, bias: Tensor | None = None) -> DeferredLogits:

@@ -60,18 +60,8 @@ class Plan:
         each = "" if self.memory is None else f" of {readable_size(self.memory)}"
         batch = "" if self.batch_shape is None else f", a batch of {' x '.join(f'{n:,}' for n in self.batch_shape)}"
         title = f"{self.parameters:,} parameters{trained}, {self.dtype}, {_devices(self.devices)}{each}{batch}."
-        return "\n".join(
-            [
-                f"{title} A rank holds:",
-                "",
-                *self._table(),
-                "",
-                *self._advice(),
-                *self._suggestion(),
-                *self.notes,
-                self._caveat(),
-            ]
-        )
+        lines = [*self._table(), "", *self._advice(), *self._suggestion(), *self.notes, self._caveat()]
+        return "\n".join([f"{title} A rank holds:", "", *lines])
 
     def _table(self) -> list[str]:
         counted = self.batch_shape is not None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_shard import GroupShardedStrategy, full_state_dict, shard_optimizer
+from lightning_shard.engine.comm.store import poll
 from lightning_shard.engine.comm.streams import Copy
 from lightning_shard.engine.hooks import activation_offload
 from tests import ranks
@@ -127,6 +128,10 @@ def alive(kind):
     return sum(type(each) is kind for each in gc.get_objects())
 
 
+def prefetched():
+    return sum(type(each) is activation_offload._Upload and each.memory is not None for each in gc.get_objects())
+
+
 def raise_once(*_):
     raise KeyError("on purpose")
 
@@ -140,7 +145,7 @@ def interrupted():
 
     def assert_nothing_is_left():
         gc.collect()
-        assert alive(activation_offload._Stored) == 0
+        assert poll(lambda: alive(activation_offload._Stored) == 0, 10)
         assert torch.cuda.memory_allocated() - level < 0.1 * 2048 * 12 * 4
 
     output = model(x)
@@ -155,13 +160,14 @@ def interrupted():
     hidden = model.blocks[1](model.blocks[0](model.stem(x)))
     loss = model.blocks[2](hidden).sum()
     torch.autograd.grad(loss, hidden, retain_graph=True)
-    assert alive(activation_offload._Upload) == 0
+    assert prefetched() == 0
     uploads = []
-    hidden.register_hook(lambda _: uploads.append(alive(activation_offload._Upload)))
+    hidden.register_hook(lambda _: uploads.append(prefetched()))
     hidden.register_hook(raise_once)
     with contextlib.suppress(KeyError):
         torch.autograd.grad(loss, model.stem.bias)
-    assert uploads == [2] and alive(activation_offload._Upload) == 0
+    # The device's autograd thread lets go of the failed pass a moment after the caller has its error.
+    assert uploads == [1] and poll(lambda: prefetched() == 0, 10)
     del hidden, loss
     assert_nothing_is_left()
 

@@ -29,6 +29,7 @@ class ActivationOffload(Transient):
         self._device = device
         self._latest: list[weakref.ref[_Stored]] = []  # the inputs of the block that ran last
 
+    @torch.compiler.disable
     def checkpoint(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """As torch's `checkpoint`, for `function(*args, **kwargs)`."""
         tensors: dict[int, Tensor] = {}  # a tensor that is passed twice must come back as one

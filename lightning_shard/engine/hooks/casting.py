@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard._compat import torch_private
+from lightning_shard.engine.hooks.forwards import no_hook
 from lightning_shard.engine.plan.settings import PrecisionSettings
 
 _HOOK_KEY = -2
@@ -32,19 +33,15 @@ def install_casts(
             continue
         own = [param for param in _own_parameters(module) if param.is_floating_point()]
         if any(param in half_weights for param in own):
-            hooks = casts.all_inputs, casts.output if isinstance(module, nn.Embedding) else _leave
+            hooks = casts.all_inputs, casts.output if isinstance(module, nn.Embedding) else no_hook
         elif own:
-            hooks = _leave, casts.output
+            hooks = no_hook, casts.output
         elif any(param in half_weights for param in module.parameters()):
-            hooks = casts.first_input, _leave
+            hooks = casts.first_input, no_hook
         else:
             continue
         removers.append(torch_private.add_forward_hooks(module, _HOOK_KEY, *hooks))
     return removers
-
-
-def _leave(module: nn.Module, args: Any, other: Any) -> None:
-    return None
 
 
 def _own_parameters(module: nn.Module) -> list[Tensor]:

@@ -35,3 +35,7 @@ def view_with(module: nn.Module, attributes: dict[str, Any]) -> Any:
     view = object.__new__(type(module))
     vars(view).update(vars(module), **attributes)
     return view
+
+
+def no_hook(module: nn.Module, args: Any, other: Any) -> None:
+    """For the unused one of a pair of forward hooks."""

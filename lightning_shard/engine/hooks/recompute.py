@@ -67,11 +67,9 @@ def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _checkpoint(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (offload := getattr(module, _OFFLOAD)) is not None:
-        return _checkpoint_on_host(offload, module, function, args, kwargs)
     starts: list[_Start] = []
 
-    def run(*args: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         # The compiler applies a graph's side effects once. What it cannot trace comes here uncompiled.
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
@@ -80,22 +78,9 @@ def _checkpoint(module: nn.Module, function: Callable[..., Any], /, *args: Any, 
         starts.append(_Start(module, args, kwargs))
         return function(*args, **kwargs)
 
-    return checkpoint(run, *args, use_reentrant=False)
-
-
-@torch.compiler.disable
-def _checkpoint_on_host(
-    offload: ActivationOffload, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    starts: list[_Start] = []
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if starts:
-            return starts[0].run_again(function, args, kwargs)
-        starts.append(_Start(module, args, kwargs))
-        return function(*args, **kwargs)
-
-    return offload.checkpoint(run, args, kwargs)
+    if (offload := getattr(module, _OFFLOAD)) is not None:
+        return offload.checkpoint(run, args, kwargs)
+    return checkpoint(lambda *args: run(*args, **kwargs), *args, use_reentrant=False)
 
 
 class _Start:
