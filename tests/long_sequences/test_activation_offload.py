@@ -210,3 +210,16 @@ def test_a_block_that_edits_its_input_is_refused_as_without_offload():
 def test_it_needs_checkpointed_blocks():
     with pytest.raises(ValueError, match="Name those in activation_checkpointing"):
         GroupShardedStrategy(activation_offload=True)
+
+
+def compiled_weights(offload):
+    model = Net()
+    optimizer = sharded(model, activation_offload=offload)
+    torch.compile(model, backend="aot_eager")(torch.full((2, 7), 1.0 + dist.get_rank())).sum().backward()
+    optimizer.step()
+    return dict(full_state_dict(model))
+
+
+@pytest.mark.slow
+def test_in_a_compiled_model():
+    torch.testing.assert_close(*(ranks.run(2, compiled_weights, offload)[0] for offload in (False, True)))

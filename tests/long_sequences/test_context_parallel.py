@@ -2,6 +2,7 @@
 
 import copy
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,9 +11,9 @@ import transformers as hf
 from torch import nn
 from torch.testing import assert_close
 
-from benchmarks.gpu_checks.long_sequences import SplitModel
+from benchmarks.gpu_checks.long_sequences import SplitBlock, SplitModel
 from benchmarks.gpu_checks.planned_peaks import LiveTensors
-from lightning_shard import chunk_loss, describe, gathered, shard_optimizer
+from lightning_shard import chunk_loss, describe, gathered, shard_optimizer, split_sequence
 from tests import ranks
 from tests.engine.side_by_side import naming, on_ranks
 from tests.long_sequences.models import (
@@ -30,11 +31,12 @@ from tests.long_sequences.models import (
     train,
 )
 from tests.marks import slow_except
+from tests.training import loader, strategy, trainer
 
 
 def shard(model, size=2, stage=3, **options):
-    options |= {"persist_below": 0} if stage == 3 else {}
-    return shard_optimizer(model, sgd(model), stage=stage, context_parallel_size=size, bucket_size=2000, **options)
+    options = {"bucket_size": 2000, **options, **({"persist_below": 0} if stage == 3 else {})}
+    return shard_optimizer(model, sgd(model), stage=stage, context_parallel_size=size, **options)
 
 
 def compare(make_model, size=2, options=None, device="cpu", **training):
@@ -248,3 +250,53 @@ def test_four_ranks_hold_three_tenths_of_the_activations(chunked):
     whole, split = (max(ranks.run(4, activation_bytes, size, chunked)) for size in (1, 4))
     print(f"{split / whole:.3f} of the bytes")
     assert split < 0.3 * whole
+
+
+def fail_between_two_exchanges():
+    def fail(*_):
+        raise KeyError("on purpose")
+
+    class Failing(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = own_model()
+
+        def training_step(self, data):
+            if self.global_step == 3 and self.global_rank == 1:
+                self.model.blocks[1].norm.register_forward_hook(fail)
+            return own_loss(self.model, data)
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    trainer(strategy(3, context_parallel_size=2)).fit(Failing(), loader([batch(0)] * 5))
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_in_an_exchange_hears_of_anothers_failure():
+    assert all("on purpose" in message for message in ranks.errors(2, fail_between_two_exchanges))
+
+
+class Branching(nn.Module):
+    """A token takes one of two layers, so the ranks of a group use different parameters."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(VOCABULARY, 16)
+        self.blocks = nn.ModuleList(SplitBlock(16, 4) for _ in range(2))
+        self.early, self.late = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, tokens):
+        split = split_sequence(self, tokens)
+        x = self.blocks[0](split.cut(self.embedding(tokens)), split)
+        count = max(6 - split.start, 0)
+        parts = zip((self.early, self.late), (x[:, :count], x[:, count:]), strict=True)
+        x = torch.cat([layer(part) for layer, part in parts if part.numel()], 1)
+        return split.gather(self.blocks[1](x, split)).square().mean()
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_ranks_of_a_group_that_use_different_parameters():
+    compare(Branching, options={"stage": 2, "bucket_size": 200}, loss=own_loss, length=12, steps=4)
