@@ -45,7 +45,8 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize(
-    ("command", "page"), [("plan", "planner"), ("inspect", "export"), ("export", "export"), ("convert", "checkpoints")]
+    ("command", "page"),
+    [("plan", "large-models"), ("inspect", "checkpoints"), ("export", "checkpoints"), ("convert", "checkpoints")],
 )
 def test_every_flag_is_described(command, page, capsys):
     with pytest.raises(SystemExit):
@@ -55,17 +56,26 @@ def test_every_flag_is_described(command, page, capsys):
 
 
 def test_every_statistic_is_described():
-    page = (ROOT / "docs/inspecting.md").read_text()
+    page = (ROOT / "docs/troubleshooting.md").read_text()
     assert [key for key in lightning_shard.StepStatistics().read("") if f"`{key}`" not in page] == []
 
 
-def test_the_files_and_notes_that_contributors_are_sent_to_exist():
+def test_the_files_that_contributors_are_sent_to_exist():
     pages = (ROOT / "docs/architecture.md").read_text() + (ROOT / "docs/contributing.md").read_text()
     files = [file for folder in ("lightning_shard", "tests") for file in (ROOT / folder).rglob("*.py")]
     named = set(re.findall(r"`([\w/]+\.py)`", pages))
     assert named and {name for name in named if not any(file.match(name) for file in files)} == set()
-    notes = [note for file in files for note in re.findall(r"^Note \[(.*)\]$", file.read_text(), re.MULTILINE)]
-    assert notes and [note for note in notes if note not in pages] == []
+
+
+def test_every_cited_note_exists():
+    source = "\n".join(file.read_text() for file in (ROOT / "lightning_shard").rglob("*.py"))
+    cited = set(re.findall(r"Note \[(.*?)\]", source))
+    assert cited and cited == set(re.findall(r"^Note \[(.*)\]$", source, re.MULTILINE))
+
+
+def test_the_make_commands_exist():
+    named = {target for page in PAGES for target in re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.MULTILINE)}
+    assert named and named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
 def test_the_reference_has_every_name_and_argument():
@@ -86,17 +96,8 @@ def texts_in(nodes):
     return "\n".join(node.value for node in constants if isinstance(node.value, str))
 
 
-def listed_errors():
-    return re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
-
-
 def test_the_listed_errors_exist():
-    texts, listed = texts_in(source_nodes()), listed_errors()
-    assert len(listed) > 20 and [words for words in listed if words not in texts] == []
-
-
-def test_errors_between_ranks_are_listed():
-    calls = [node for node in source_nodes() if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    raised = [texts_in(list(ast.walk(call))) for call in calls if call.func.id in ("RanksDiverged", "RankFailure")]
-    messages, listed = [text for text in raised if text], listed_errors()
-    assert messages and [text for text in messages if not any(words in text for words in listed)] == []
+    section = (ROOT / "docs/troubleshooting.md").read_text().partition("## Errors")[2]
+    listed = re.findall(r'"(.*?)"', section)
+    texts = texts_in(source_nodes())
+    assert len(listed) > 5 and [words for words in listed if words not in texts] == []

@@ -1,25 +1,32 @@
-"""Runs the code of the tutorial and the recipes, as it stands on the pages, on two CPU ranks."""
+"""Runs the manual's code, as it stands on the pages, on two CPU ranks."""
 
+import copy
 import math
 import os
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_shard import describe, full_state_dict
+import lightning_shard
+from lightning_shard import describe, full_state_dict, shard_optimizer
 from lightning_shard.checkpoint.loading import load_checkpoint
 from lightning_shard.cli import main
-from tests import ranks
+from tests import ranks, training
 from tests.marks import slow_except
 from tests.plugin.habits import told
 
@@ -89,7 +96,7 @@ def test_the_tutorial_can_be_followed(tmp_path, monkeypatch, capsys):
     exec(tutorial_scripts()[0].partition("trainer = ")[0], names := {})
     model, batch = names["GPT"](), names["windows"][:16]
     model.load_state_dict(safetensors.torch.load_file("gpt.safetensors"))
-    assert torch.nn.functional.cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:]) < 4
+    assert F.cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:]) < 4
 
 
 @pytest.fixture(scope="module")
@@ -207,8 +214,120 @@ def cook(heading, folder):
     CHECKS[heading](run)
 
 
-@pytest.mark.parametrize(
-    "heading", slow_except(["LoRA", "Fabric"], [heading for heading in sections("recipes.md") if heading])
-)
+@pytest.mark.parametrize("heading", slow_except(["LoRA", "Fabric"], list(CHECKS)))
 def test_a_recipe_trains(heading, llama):
     ranks.run(2, cook, heading, llama, **AS_A_SCRIPT)
+
+
+def edit_on_rank_0(run, folder):
+    model = training.Net()
+    shard_optimizer(model, training.sgd(model.parameters()), **training.small(3))
+    run(model=model, trainer=SimpleNamespace(is_global_zero=dist.get_rank() == 0))
+    assert not full_state_dict(model)["head.weight"].any()
+
+
+def plan_a_module(run, folder):
+    result = run(MyModel=training.Module, batch=training.batch(0, 0))["result"]
+    assert 0 < result["stage 3"].peak_bytes < 80e9 and result.recommended
+
+
+def evenly_divisible_net():
+    net = training.Net()
+    for block in net.blocks:
+        block.up = nn.Linear(12, 24)
+        block.down = nn.Linear(24, 12)
+    return net
+
+
+def split_the_blocks(run, folder):
+    styles = {"ColwiseParallel": ColwiseParallel, "RowwiseParallel": RowwiseParallel}
+    hook = run(DTensor=DTensor, parallelize_module=parallelize_module, **styles)["configure_model"]
+
+    class Module(training.Module):
+        blocks = property(lambda self: self.net.blocks)
+        configure_model = hook
+
+        def on_train_start(self):
+            assert isinstance(self.blocks[0].up.weight, DTensor)
+
+    module = Module(evenly_divisible_net())
+    trainer = training.trainer(training.strategy(3, tensor_parallel_size=2))
+    trainer.fit(module, training.loader(training.batches(2, rank=0)))
+    expected = training.one_process(training.Module(evenly_divisible_net()), training.sgd, world=1, steps=2)
+    assert_close(full_state_dict(module), expected)
+
+
+def roll_out(run, folder):
+    model, reference, received = pretrained(folder), pretrained(folder), {}
+    shard_optimizer(model, training.sgd(model.parameters()), stage=3)
+    names = run(model=model, prompts=TOKENS[:2], engine=SimpleNamespace(update_weight=received.__setitem__))
+    assert torch.equal(names["answers"], reference.generate(TOKENS[:2], max_new_tokens=16))
+    assert_close(received, reference.bfloat16().state_dict() if dist.get_rank() == 0 else {}, rtol=0, atol=0)
+
+
+def defer_the_logits(run, folder):
+    head, hidden = nn.Linear(8, 32), torch.randn(*TOKENS.shape, 8)
+    loss = run(self=SimpleNamespace(head=head), hidden=hidden, tokens=TOKENS, F=F)["loss"]
+    assert_close(loss, F.cross_entropy(head(hidden)[:, :-1].transpose(1, 2), TOKENS[:, 1:]))
+
+
+class Attention(nn.Linear):
+    def forward(self, x, split):
+        heads = super().forward(x).unflatten(2, (2, -1)).transpose(1, 2)
+        mixed = split.attend(F.scaled_dot_product_attention, heads, heads, heads, is_causal=True)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def split_a_sequence(run, folder):
+    torch.manual_seed(0)
+    model = type("Model", (nn.Module,), {"forward": run()["forward"]})()
+    model.embed = nn.Embedding(32, 8)
+    model.positions = nn.Parameter(torch.randn(16, 8))
+    model.blocks = nn.ModuleList([Attention(8, 8), Attention(8, 8)])
+    unsplit = copy.deepcopy(model)
+    shard_optimizer(model, training.sgd(model.parameters()), context_parallel_size=2)
+    assert lightning_shard.split_sequence(model, TOKENS).count == TOKENS.size(1) // 2
+    assert_close(model(TOKENS), unsplit(TOKENS))
+
+
+# Each check gives a section's block the names that it takes for granted.
+EXCERPTS = {
+    ("rules.md", "What needs all ranks"): edit_on_rank_0,
+    ("large-models.md", "The planner"): plan_a_module,
+    ("large-models.md", "Tensor parallelism"): split_the_blocks,
+    ("hugging-face.md", "Rollouts"): roll_out,
+    ("long-sequences.md", "A loss without logits"): defer_the_logits,
+    ("long-sequences.md", "Split sequences"): split_a_sequence,
+}
+
+
+def try_excerpt(page, heading, folder):
+    def run(**given):
+        [code] = blocks(sections(page)[heading], "python")
+        exec(code, names := {"torch": torch, "lightning_shard": lightning_shard, **given})
+        return names
+
+    EXCERPTS[page, heading](run, folder)
+
+
+@pytest.mark.parametrize(("page", "heading"), EXCERPTS)
+def test_an_excerpt_runs(page, heading, llama):
+    ranks.run(2, try_excerpt, page, heading, llama)
+
+
+@pytest.mark.slow
+def test_the_planner_prints_what_its_page_shows(tmp_path, monkeypatch, capsys):
+    command, _, shown = blocks(sections("large-models.md")["The planner"], "console")[0].partition("\n")
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama-8b")
+    monkeypatch.chdir(tmp_path)
+    assert not main(shlex.split(command)[2:])
+    assert shown in capsys.readouterr().out
+
+
+def test_every_python_block_has_a_test():
+    tested = {*EXCERPTS, *(("recipes.md", heading) for heading in ("", *CHECKS))}
+    tested.add(("long-sequences.md", "float8"))  # in tests/long_sequences/test_float8.py
+    pages = [page.name for page in DOCS.glob("*.md") if page.name != "tutorial.md"]
+    found = {(page, heading) for page in pages for heading, text in sections(page).items() if blocks(text, "python")}
+    assert found == tested

@@ -184,7 +184,7 @@ class Lars(torch.optim.Optimizer):
 
 
 class Lamb(torch.optim.Optimizer):
-    """The reference for `DistributedFusedLamb`, from the formulas in docs/optimizers.md."""
+    """The reference for `DistributedFusedLamb`, from the formulas in docs/api.md."""
 
     def __init__(self, params, lr, eps, weight_decay=0.01):
         super().__init__(params, {"lr": lr, "eps": eps, "weight_decay": weight_decay})

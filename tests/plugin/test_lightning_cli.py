@@ -175,7 +175,7 @@ def test_flags_take_a_registered_name_or_a_class_and_its_arguments(cli):
 
 
 def test_the_manuals_config_builds(cli):
-    manual = (Path(__file__).parents[2] / "docs" / "lightning-cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
     built = cli(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1], "--trainer.logger=false")
     assert built.trainer.strategy.stage == 3
     assert built.trainer.precision_plugin.settings.keep_fp32 == ("*.head",)
