@@ -32,7 +32,7 @@ class StepStatistics:
           why, at the DEBUG level.
         - `transfer_wait_seconds`: how long computation stood still for weights or gradients.
         - `rank_wait_seconds`: how long the host waited for other ranks.
-        - `bytes_sent`: weights, gradients and buffers that this rank has sent.
+        - `bytes_sent`: weights, gradients, buffers and activations that this rank has sent.
         - `bytes_within_nodes` and `bytes_between_nodes`: those of them that went to its own node, and to others. A
           backend's own collective counts as a ring over the ranks in their order.
         """

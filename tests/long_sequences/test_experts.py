@@ -20,6 +20,7 @@ from lightning_shard import (
     gathered,
     shard_optimizer,
 )
+from lightning_shard.engine.comm.profiling import meter
 from lightning_shard.engine.hooks import experts
 from lightning_shard.engine.params.gatherer import Gatherer
 from tests import ranks
@@ -204,6 +205,23 @@ def load_and_compare(folder):
         [hf.AutoModelForCausalLM.from_pretrained, lambda path: from_pretrained(hf.AutoModelForCausalLM, path)]
     )
     compare(lambda: next(loaders)(folder).train())
+
+
+def bytes_of_a_step(size, length):
+    model = build("mixtral", num_local_experts=28)
+    in_experts = sum(param.numel() for name, param in model.named_parameters() if "experts" in name)
+    assert 0.89 < in_experts / model.num_parameters() < 0.91
+    optimizer = shard(model, size)
+    before = meter.bytes_within_nodes
+    with mock.patch.object(meter, "users", 1):
+        train(model, optimizer, [dist.get_rank()], steps=1, length=length, kind="plain")
+    return meter.bytes_within_nodes - before
+
+
+@pytest.mark.slow
+def test_a_step_sends_a_quarter_of_stage_3s_bytes():
+    gathering, spread, longer = (max(ranks.run(4, bytes_of_a_step, *case)) for case in [(1, 16), (4, 16), (4, 32)])
+    assert spread < longer < 0.25 * gathering
 
 
 def adafactor(model):

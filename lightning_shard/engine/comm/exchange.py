@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_shard._compat.distributed_private import store_prefix
 from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.comm.network import Network
+from lightning_shard.engine.comm.profiling import meter
 
 # Held weakly, so that `destroy_process_group` can free them.
 _GROUPS: weakref.WeakKeyDictionary[Network, weakref.WeakValueDictionary[str, Any]] = weakref.WeakKeyDictionary()
@@ -56,6 +57,7 @@ class RankExchange(Exchange):
         if self.size > 1 and str(parts) not in known:
             with store_prefix(network.notes.prefix):
                 known[str(parts)] = dist.new_subgroups_by_enumeration(parts, network.timeout)[0]
+        self._is_remote = [network.node_of[rank] != network.node_of[network.rank] for rank in own]
         self._known = known
         self._key = str(parts)
 
@@ -69,6 +71,8 @@ class RankExchange(Exchange):
 
     def transport(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = super().transport(rows, sent, received)
+        for peer, part in enumerate(rows.split(sent) if meter.users else ()):
+            meter.count_sent(part.nbytes * (peer != self.rank), self._is_remote[peer])
         with self._network.explaining():
             dist.all_to_all_single(result, rows, received, sent, self._known[self._key])
         return result
