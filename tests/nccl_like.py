@@ -34,8 +34,6 @@ _for_good = contextlib.ExitStack()  # its ranks are never used again
 
 
 def install():
-    for name in ("allreduce", "barrier"):  # NCCL's calls go through the base class's methods, which the package wraps
-        setattr(Communicator, name, before_collectives._wrapped(getattr(Communicator, name), is_collective=True))
     dist.Backend.register_backend(NAME, Communicator, extended_api=True, devices=["cpu"])
     # torch 2.16 would attach its flight recorder, which needs a backend in C++.
     getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
@@ -219,3 +217,7 @@ def _reduce(inputs, op):
         if op == getattr(dist.ReduceOp, kind):
             return combine(stacked, 0)
     raise NotImplementedError(op)
+
+
+for _name in ("allreduce", "barrier"):  # NCCL's calls go through the base class's methods, which the package wraps
+    setattr(Communicator, _name, before_collectives._wrapped(getattr(Communicator, _name), is_collective=True))

@@ -143,7 +143,7 @@ def chosen_rows(*choices):
 def test_a_check_of_each_part_that_compares_weights():
     choices = [
         (groups.checks, "stage 3, bf16 wire"),  # the first, so that Lightning makes the group
-        (parity.checks, "gradients travel in bf16"),
+        (parity.checks, "gradients travel in fp32"),
         (features.models, "late rank, stage 3, bf16"),
         (features.checkpoints, "saved at stage 3 and resumed at stage 1"),
         (uneven.checks, "validation batches, stage 3"),

@@ -122,7 +122,8 @@ def _save_and_resume(endpoint, kind):
         assert_same(fit_wide(module, plan, 2, url).start, saved.end)
 
 
-@pytest.mark.parametrize("kind", slow_except(["sharded"], FORMATS))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMATS)
 def test_each_rank_reads_its_share_in_a_few_requests(endpoint, requests, kind):
     ranks.run(3, _save_and_resume, endpoint, kind, env=s3.ENVIRONMENT)
     params = list(wide().parameters())

@@ -14,6 +14,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lightning_shard import full_state_dict
 from tests.engine.side_by_side import Sharded, computed_with, exactly, naming, on_ranks, small_net
+from tests.marks import slow_except
 from tests.training import STAGES, Net, batch, loss_of
 
 DECAY, STEPS = 0.99, 12
@@ -80,7 +81,12 @@ def close_to_its_path(found, expected, start):
         assert (found[name] - value).norm() < 2e-5 * (value - start[name]).norm(), name
 
 
-@pytest.mark.parametrize("where", ["between steps", "between steps, in the optimizer", "inside forward"])
+@pytest.mark.parametrize(
+    "where",
+    slow_except(
+        ["between steps, in the optimizer"], ["between steps", "between steps, in the optimizer", "inside forward"]
+    ),
+)
 @on_ranks(2)
 def test_a_teacher_that_is_averaged_by_hand(where):
     start = {name: value for name, value in Pair().state_dict().items() if "teacher" in name}

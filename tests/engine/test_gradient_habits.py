@@ -133,15 +133,13 @@ def test_a_rank_that_logs_alone_between_micro_batches():
 
 
 @on_ranks(2)
-def test_a_lone_read_of_what_another_rank_has_clamped_is_refused():
-    for stage in STAGES:
-        run = Sharded(stage)
-        run.backward(0)
-        with pytest.raises(RanksDiverged, match=r"whole gradient of stem\.weight"):
-            if run.first:
-                run.model.stem.weight.grad.abs().max()
-            clip_grad_value_(run.params, 0.01)
-            run.optimizer.step()
+def test_a_lone_read_comes_before_the_other_ranks_clamp():
+    def between(run):
+        seen = run.model.stem.weight.grad.abs().max() if run.first else None
+        clip_grad_value_(run.params, 0.01)
+        return seen
+
+    compare(lambda run: run.train(2, between))
 
 
 def by_hand(run, clear):
@@ -366,19 +364,24 @@ def test_one_rank_logs_each_norm_while_all_clamp(when):
     compare(lambda run: run.train(2, between))
 
 
-def read_a_norm_between_two_clamps():
-    run = Sharded(2)
-    run.backward(0)
-    clip_grad_value_(run.params, 0.02)
-    if run.first:
-        run.params[0].grad.norm()
-    clip_grad_value_(run.params, 0.01)
-    run.optimizer.step()
+@on_ranks(2)
+def test_a_lone_norm_between_two_clamps():
+    def between(run):
+        clip_grad_value_(run.params, 0.02)
+        seen = run.params[0].grad.norm() if run.first else None
+        clip_grad_value_(run.params, 0.01)
+        return seen
+
+    compare(lambda run: run.train(2, between))
 
 
-def test_a_lone_norm_that_another_rank_has_clamped_away_is_refused():
-    for message in ranks.errors(2, read_a_norm_between_two_clamps, limit=30):
-        assert "another has clamped its part more often" in message
+def clamp_alone():
+    Sharded(2).train(1, lambda run: run.first and run.params[0].grad.clamp_(-0.01, 0.01))
+
+
+def test_a_clamp_on_one_rank_is_an_error():
+    for message in ranks.errors(2, clamp_alone, limit=30):
+        assert "gradient of stem.weight was edited on some ranks only" in message
 
 
 @pytest.mark.parametrize("shard_size", [1, 2])

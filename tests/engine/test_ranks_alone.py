@@ -257,7 +257,8 @@ if run.first:
 """
 
 
-@pytest.mark.parametrize("destroys", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("destroys", [False, True])
 def test_rank_zero_saves_after_the_others_have_come_to_the_end(destroys, tmp_path):
     environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ranks.free_port()), "WORLD_SIZE": "2"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[2])}

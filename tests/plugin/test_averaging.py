@@ -241,6 +241,7 @@ def test_a_save_in_the_background_has_the_average_of_its_own_step(options):
     ranks.run(2, save_while_training, options)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_with_tensor_parallelism():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "tensor_parallel"))

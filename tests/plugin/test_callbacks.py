@@ -90,6 +90,7 @@ def check_rich():
         assert shown == [summary, progress]
 
 
+@pytest.mark.slow
 def test_rich_displays():
     ranks.run(2, check_rich)
 
@@ -99,6 +100,7 @@ def check_monitors_in_half():
         with_monitors(strategy(stage, dtype="bf16"))
 
 
+@pytest.mark.slow
 def test_monitors_run_with_half_weights():
     ranks.run(2, check_monitors_in_half)
 
@@ -282,6 +284,7 @@ def check_lr_find():
     assert not glob.glob(".lr_find*")
 
 
+@pytest.mark.slow
 def test_lr_find_leaves_no_trace():
     ranks.run(2, check_lr_find)
 

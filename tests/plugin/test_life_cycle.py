@@ -188,7 +188,9 @@ def check_parent(start_method, stages):
         assert_close(module.net.state_dict(), expected, **AS_DDP)
 
 
-@pytest.mark.parametrize(("start_method", "stages"), [("fork", STAGES), ("spawn", [3])])
+@pytest.mark.parametrize(
+    ("start_method", "stages"), [("fork", STAGES), pytest.param("spawn", [3], marks=pytest.mark.slow)]
+)
 def test_the_parent_of_forked_or_spawned_ranks_gets_the_masters(start_method, stages):
     ranks.run(1, check_parent, start_method, stages, backend=None, env={"OMP_NUM_THREADS": "1"}, limit=240)
 

@@ -37,6 +37,9 @@ STRATEGY = {
     "timeout": "0:05:00",
     "state_dtype": "int8",
     "replay": False,
+    "activation_offload": True,
+    "context_parallel_size": 2,
+    "expert_parallel_size": 2,
 }
 STRATEGY_PLUGINS = {
     "parallel_devices": ["cpu", "cpu"],

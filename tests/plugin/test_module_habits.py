@@ -172,6 +172,7 @@ def check_half_copies():
         assert not any("rounded" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_under_bf16_stashes_are_exact_and_averages_move():
     ranks.run(2, check_half_copies)
 

@@ -135,7 +135,7 @@ WRONG_FOR_THE_PLUGIN = [
     ({"promote": False, "dtype": "fp32"}, "half dtype"),
     ({"keep_fp32": nn.Tanh()}, "module classes"),
     ({"init_scale": 8.0, "dtype": "bf16"}, "Only fp16"),
-    *(({"init_scale": value, "dtype": "fp16"}, "above 0") for value in (0, math.inf, math.nan, "1")),
+    *(({"init_scale": value, "dtype": "fp16"}, "above 1e-30") for value in (0, math.inf, math.nan, "1")),
     ({"growth_factor": 1.0, "dtype": "fp16"}, "above 1"),
     ({"backoff_factor": 2.0, "dtype": "fp16"}, "below 1"),
     ({"growth_interval": 0, "dtype": "fp16"}, "at least 1"),

@@ -89,7 +89,8 @@ class Recomputed(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=self.reentrant)
 
 
-@pytest.mark.parametrize("kind", slow_except(["nf4 twice"], ["nf4 twice", "torchao int8"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["nf4 twice", "torchao int8"])
 @on_ranks(2)
 def test_the_users_own_checkpointing_and_compiling(kind):
     def build():

@@ -55,10 +55,10 @@ _MASK_BITS = 8 * (_MESSAGE_BYTES - _INTEGERS.size) - _NEWS_BITS - WANTED_BITS
 class Request(IntEnum):
     """Higher is handled first. Work that comes earlier in a step ranks higher, so that a rank behind catches up."""
 
-    WRITE_STATE = auto()
+    EDIT = auto()
+    FINISH_GRADIENTS = auto()
     RELEASE_GRADIENTS = auto()
     CATCH_UP = auto()
-    FINISH_GRADIENTS = auto()
     WRITE = auto()
     SAVE_OPTIMIZER = auto()
     READ_GRADIENT = auto()
@@ -73,9 +73,11 @@ class Request(IntEnum):
 
 _KINDS = {int(kind): kind for kind in Request}
 # These need no handler: a rank only wants to know that all have come, or whether all have made the same.
-_POLLS = (Request.CATCH_UP, Request.WRITE_STATE, Request.WRITE, Request.SAVE_OPTIMIZER)
+_POLLS = (Request.CATCH_UP, Request.EDIT, Request.WRITE, Request.SAVE_OPTIMIZER)
 # Seconds for which a request waits for a rank that is only slow. They are more where going on alone costs much.
-_PATIENCE = dict.fromkeys(Request, 2.0) | dict.fromkeys(_POLLS, 60.0) | {Request.REDUCE: math.inf}
+_PATIENCE = (
+    dict.fromkeys(Request, 2.0) | dict.fromkeys(_POLLS, 60.0) | dict.fromkeys((Request.EDIT, Request.REDUCE), math.inf)
+)
 # Their handlers need no exchange of their own, and do no harm if no rank has asked.
 _REPLAYABLE = (Request.GATHER_FOR_FORWARD, Request.GATHER_FOR_BACKWARD, Request.REDUCE)
 # Backward needs the model's last parts first. All else needs its first parts first, so there the index is inverted.
@@ -124,11 +126,19 @@ class Channel:
         self.has_fetched = True
         return self._control.peers.fetch(rank, self._number, name, version)
 
-    def let_others_catch_up(self) -> None:
-        """Before a local change of what this rank offers. If it has fetched, another may not have made that read yet.
+    def before_edit(self, subject: str, detail: str = "") -> None:
+        """Before the ranks change their parts of a gradient or of optimizer state. Every rank's reads come first."""
+        answer = self.try_request(Request.EDIT, 0, f"its edit of {subject}", detail)
+        if answer is None or not answer.unanimous:
+            error = RanksDiverged(
+                f"{subject} was edited on some ranks only, but each rank keeps a part of it. Edit it on all ranks "
+                "alike: lightning_shard.gathered is only for parameters."
+            )
+            self._control.network.fail_with(error)
+            raise error
 
-        The request has a lower priority than any read, so all of theirs come first.
-        """
+    def let_others_catch_up(self) -> None:
+        """Before a backward pass without a rendezvous. If this rank has fetched, another may still have to read."""
         if self.has_fetched:
             self.has_fetched = False
             self.try_request(Request.CATCH_UP, 0, "slower ranks' reads")

@@ -7,6 +7,7 @@ else all-gathers the tensor. One rank may read alone: see Note [Fetching].
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
@@ -80,15 +81,20 @@ class GradAccess:
         if self.is_present(gradient):
             self.reducer.multiply(Selection([gradient], self.reducer.norms.size), by)
 
-    def clamp(self, gradient: Gradient, low: float | None, high: float | None) -> None:
-        if not self.is_present(gradient):
-            return
+    def clamp(self, gradients: Sequence[Gradient], low: float | None, high: float | None) -> None:
+        """Unlike scaling, it changes the shards, so the ranks meet first."""
+        present = list(filter(self.is_present, gradients))
+        if present:
+            self._channel.before_edit(f"The gradient of {present[0].sharded.name}")
+        for gradient in present:
+            self._clamp(gradient, low, high)
+
+    def _clamp(self, gradient: Gradient, low: float | None, high: float | None) -> None:
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         bucket, edit = gradient.bucket, gradient.bucket.edit_of(gradient)
         if bucket.summed & gradient.bit:
             # With a factor of zero, any raw values will do.
             ends = [(end / _factor_of(gradient)).nan_to_num(0, math.inf, -math.inf) for end in (low, high)]
-            self._channel.let_others_catch_up()
             with bucket.lock:
                 _clamp(bucket.pieces[gradient.position], torch.minimum(*ends), torch.maximum(*ends))
                 self._reader.note_change()

@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.grads.proxy import gradient_behind, resolve
 from lightning_shard.engine.params.bucket import sharded_param_of
+from lightning_shard.engine.params.patches import WATCHED_DATA
 from lightning_shard.engine.tensor.compiling import ShardedWeight
-
-_CLASSES = (nn.Parameter, ShardedWeight, DTensor)
 
 
 class _MainGradView(Tensor):
@@ -79,17 +78,23 @@ class _MainGrad:
 _DESCRIPTOR = _MainGrad()
 
 
+_ATTRIBUTES: list[tuple[type, str, Any]] = [
+    (cls, "main_grad", _DESCRIPTOR) for cls in (nn.Parameter, ShardedWeight, DTensor)
+]
+_ATTRIBUTES += [(nn.Parameter, "data", WATCHED_DATA)]
+
+
 def offer_main_grad(user: object) -> Callable[[], None]:
-    """The attribute stays until every user has been deleted, or has called what this returns."""
+    """The attributes stay until every user has been deleted, or has called what this returns."""
     _DESCRIPTOR.users += 1
-    for cls in _CLASSES:
-        if "main_grad" not in vars(cls):
-            cls.main_grad = _DESCRIPTOR  # type: ignore[union-attr]
+    for cls, name, descriptor in _ATTRIBUTES:
+        if name not in vars(cls):
+            setattr(cls, name, descriptor)
     return weakref.finalize(user, _withdraw)
 
 
 def _withdraw() -> None:
     _DESCRIPTOR.users -= 1
-    for cls in _CLASSES:
-        if not _DESCRIPTOR.users and vars(cls).get("main_grad") is _DESCRIPTOR:
-            del cls.main_grad  # type: ignore[union-attr]
+    for cls, name, descriptor in _ATTRIBUTES:
+        if not _DESCRIPTOR.users and vars(cls).get(name) is descriptor:
+            delattr(cls, name)

@@ -83,6 +83,8 @@ class GradientProxy(ShardedTensor):
                 return norms
             if func.overloadpacket is aten._foreach_mul_ and _multiply_all(*args):
                 return None
+            if func.overloadpacket in _CLAMPS and not isinstance(args[1], Tensor) and (selected := _select(first)):
+                return selected[0].clamp(selected[1].gradients, *_CLAMPS[func.overloadpacket](args[1]))
             results = [_PER_TENSOR[func.overloadpacket](tensor, *args[1:], **kwargs) for tensor in first]
             return results if func.overloadpacket is aten._foreach_norm else None
         return dispatch(func, args, kwargs)
@@ -228,7 +230,7 @@ def _divide(access: GradAccess, gradient: Gradient, by: Any, **rounding: Any) ->
 
 
 def _clamp(access: GradAccess, gradient: Gradient, min: Any = None, max: Any = None) -> Any:
-    return NotImplemented if isinstance(min, Tensor) or isinstance(max, Tensor) else access.clamp(gradient, min, max)
+    return NotImplemented if isinstance(min, Tensor) or isinstance(max, Tensor) else access.clamp([gradient], min, max)
 
 
 _LOCAL_OPS: dict[Any, Callable[..., Any]] = {
@@ -239,6 +241,10 @@ _LOCAL_OPS: dict[Any, Callable[..., Any]] = {
     aten.clamp_min_: _clamp,
     aten.clamp_max_: lambda access, gradient, max: _clamp(access, gradient, None, max),
     aten.zero_: GradAccess.zero,
+}
+_CLAMPS: dict[Any, Callable[[float], tuple[float | None, float | None]]] = {
+    aten._foreach_clamp_min_: lambda low: (low, None),
+    aten._foreach_clamp_max_: lambda high: (None, high),
 }
 _PER_TENSOR: dict[Any, Callable[..., Tensor]] = {
     aten._foreach_norm: lambda tensor, ord=2, dtype=None: torch.linalg.vector_norm(tensor, ord, dtype=dtype),

@@ -19,7 +19,6 @@ from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
 @functools.cache
 def patch_torch() -> None:
     torch.utils.swap_tensors = _assigning(torch.utils.swap_tensors)
-    nn.Parameter.data = property(_noted_data, torch_private.SET_DATA)  # type: ignore[assignment]
     writers = [(torch.jit, "freeze")]
     for kind in ("ScriptModule", "RecursiveScriptModule"):
         writers += [(getattr(torch.jit, kind, None), name) for name in ("save", "save_to_buffer")]  # type: ignore[misc]
@@ -53,6 +52,9 @@ def _noted_data(param: Tensor) -> Tensor:
     if ATTRIBUTE in vars(param) and (sharded := sharded_param_of(param)) is not None:
         sharded.source.local_writes.watch(sharded, alias)
     return alias
+
+
+WATCHED_DATA = property(_noted_data, torch_private.SET_DATA)  # grads/attribute.py puts it on `nn.Parameter`
 
 
 def _with_memory(function: Callable[..., Any]) -> Callable[..., Any]:

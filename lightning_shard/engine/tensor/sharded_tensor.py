@@ -110,7 +110,7 @@ class ShardedTensor(Tensor):
         return array
 
     # These two would take our dispatch key for the name of a device.
-    def new(self, *args: Any, **kwargs: Any) -> Tensor:
+    def new(self, *args: Any, **kwargs: Any) -> Any:
         return self.new_empty(0).new(*args, **kwargs)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:

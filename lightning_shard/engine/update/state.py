@@ -17,6 +17,7 @@ from torch.optim import Adagrad
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.agreement import broadcast_tensors
+from lightning_shard.engine.comm.control import Request
 from lightning_shard.engine.comm.mesh import MeshAxes
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.params.delivery import Form, deliver, sharded_value, stand_in
@@ -130,7 +131,7 @@ def _join_whole_tensors(shard: OptimizerShard, table: Table, form: Form) -> Tabl
 @torch.no_grad()
 def load(shard: OptimizerShard, state_dict: dict[str, Any]) -> None:
     """Reads only this rank's part. It is local, unless the state belongs to parameters that are frozen here."""
-    shard.context.weights.channel.let_others_catch_up()
+    shard.context.weights.channel.try_request(Request.EDIT, 0, "optimizer.load_state_dict")  # reads come first
     optimizer, params = shard.optimizer, list(parameters_of(shard.optimizer))
     saved_indices = [index for group in state_dict.get("param_groups", ()) for index in group["params"]]
     if len(saved_indices) == len(params) and "state" in state_dict:  # or the stock method will say what is wrong

@@ -47,14 +47,7 @@ class StateValues(Values):
 
     def end_write(self, flat: Tensor) -> None:
         sharded, weights = self.sharded, self._table.weights
-        answer = weights.channel.try_request(Request.WRITE_STATE, sharded.index, f"its edit of {self.name}", self.label)
-        if answer is None or not answer.unanimous:
-            error = RanksDiverged(
-                f"{self.name} was edited on some ranks only, but each rank keeps a part of it. Edit it on all ranks "
-                "alike: lightning_shard.gathered is only for parameters."
-            )
-            weights.mesh.network.fail_with(error)
-            raise error
+        weights.channel.before_edit(self.name, self.label)
         with weights.changing([sharded.bucket]):
             whole = flat.as_strided(sharded.global_shape, sharded.global_strides)
             self.piece.copy_(sharded.piece_of_local(sharded.local_part(whole)))
