@@ -96,6 +96,12 @@ class DeviceGroup(Group):
 
     broadcast = barrier = allreduce
 
+    def all_to_all_single(self, output, *_, **__):
+        output.zero_()
+        return Done()
+
+    alltoall_base = all_to_all_single
+
     def all_gather_single(self, output, tensor, options=None):
         # The others' weights are zeros. A copy of this shard would make weights of its padding, which may be NaN.
         own = tensor.clone()

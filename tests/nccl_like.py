@@ -220,4 +220,4 @@ def _reduce(inputs, op):
 
 
 for _name in ("allreduce", "barrier"):  # NCCL's calls go through the base class's methods, which the package wraps
-    setattr(Communicator, _name, before_collectives._wrapped(getattr(Communicator, _name), is_collective=True))
+    setattr(Communicator, _name, before_collectives._wrapped(getattr(Communicator, _name), _name))

@@ -233,7 +233,7 @@ def _memory_of_export(path):
 def test_export_holds_no_more_than_a_file(save, tmp_path):
     weights = {"small.w": torch.ones(2), **{str(key): torch.ones(2**20) for key in range(24)}}
     save(lambda share: {"state_dict": {key: share(value) for key, value in weights.items()}})
-    [added] = ranks.run(1, _memory_of_export, str(tmp_path / "in.ckpt"), backend=None)
+    [added] = ranks.run(1, _memory_of_export, str(tmp_path / "in.ckpt"), backend=None, fresh=True)
     assert added < 2 * 2**24
 
 

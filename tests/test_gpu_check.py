@@ -140,6 +140,7 @@ def chosen_rows(*choices):
     return rows
 
 
+@pytest.mark.slow
 def test_a_check_of_each_part_that_compares_weights():
     choices = [
         (groups.checks, "stage 3, bf16 wire"),  # the first, so that Lightning makes the group
@@ -154,6 +155,7 @@ def test_a_check_of_each_part_that_compares_weights():
     assert rows[1]["reads_in_passes"] == 0
 
 
+@pytest.mark.slow
 def test_a_check_of_each_part_that_measures():
     choices = [(planned_peaks.checks, "stage 3"), (gpt.steps, "stage 2"), (gpt.ratios, "FSDP2, resharding")]
     (peak, step, ratio), _ = ranks.run_simulated(2, chosen_rows, *choices)
@@ -168,6 +170,7 @@ def ddp_and_stage_3():
     return [{"name": name, **check()} for name, check in llama.checks(device) if name.endswith(("DDP", "stage 3"))]
 
 
+@pytest.mark.slow
 def test_the_llama_table():
     assert_a_fair_table(ranks.run_simulated(2, ddp_and_stage_3)[0])
 

@@ -310,6 +310,7 @@ def try_excerpt(page, heading, folder):
     EXCERPTS[page, heading](run, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "heading"), EXCERPTS)
 def test_an_excerpt_runs(page, heading, llama):
     ranks.run(2, try_excerpt, page, heading, llama)

@@ -191,6 +191,7 @@ def damaged(good, pattern, random, within=None):
         yield Path(scratch, pattern.partition("/")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["full", "sharded/*.distcp", "sharded/.metadata", "unchecked/.metadata"])
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(random=st.randoms(use_true_random=True))

@@ -54,6 +54,7 @@ def _to_fsdp2():
         assert_goes_on(peers.losses(peers.fsdp2(), f"{kind}-dcp"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_goes_back_to_fsdp2():
     ranks.run(2, _to_fsdp2)
 

@@ -49,6 +49,7 @@ def _second_save_fails(folder, way, kill):
         fit(Everything(), WAYS[way], epochs=3, callbacks=callbacks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_full_disk_stops_every_rank(tmp_path, way):
     for failure in ranks.outcomes(2, _second_save_fails, tmp_path, way, kill=False):
@@ -64,6 +65,7 @@ def _resume_from_last(folder):
     return runner.witness.start["weights"]["counter._extra_state"]["calls"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_rank_killed_in_mid_save_leaves_the_previous_checkpoint(tmp_path, way):
     failures = ranks.outcomes(3, _second_save_fails, tmp_path, way, kill=True)
@@ -124,6 +126,7 @@ def _bad_checkpoints(kind):
         refused(Everything(1), "last.ckpt", CheckpointError, f"{file.name} is missing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_bad_checkpoint_is_refused_on_every_rank_before_any_weight_changes(kind):
     ranks.run(2, _bad_checkpoints, kind)

@@ -267,6 +267,7 @@ def _memory_of(kind):
     return saving, memory_added(read_a_part)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_saving_streams_and_loading_reads_only_a_part(kind):
     [(saving, loading)] = ranks.run(1, _memory_of, kind, backend=None)

@@ -76,6 +76,7 @@ def _on_meshes():
         assert_same(fit(module, {"stage": 2, **mesh}, 2, f"{kind}/last.ckpt").witness.start, saved)
 
 
+@pytest.mark.slow
 def test_pieces_reach_replicas_and_tensor_parallel_ranks():
     ranks.run(4, _on_meshes)
 
@@ -97,6 +98,7 @@ def _long_and_short():
     return _shown(0), _shown(1000)
 
 
+@pytest.mark.slow
 def test_rank_0_shows_the_progress_of_long_work():
     (long, short), others = ranks.run(2, _long_and_short)
     for work in ("Saving last.ckpt", "Loading the weights", "Loading the optimizer's state", "Exporting"):

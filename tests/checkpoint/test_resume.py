@@ -17,7 +17,6 @@ from lightning_shard.cli import main
 from tests import ranks
 from tests.checkpoint.models import FORMATS, Everything, fit, last_in
 from tests.checkpoint.support import assert_same
-from tests.marks import slow_except
 from tests.training import STAGES, strategy
 
 
@@ -101,7 +100,8 @@ def _resume_all(folder, plans):
         assert not torch.equal(witness.end["weights"]["first.weight"], witness.start["weights"]["first.weight"])
 
 
-@pytest.mark.parametrize("world", slow_except([3], [1, 3]))
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [1, 3])
 def test_any_rank_count_and_stage_resumes(saved, world):
     # The format that a run saves has no bearing on what it reads.
     plans = [
@@ -135,6 +135,7 @@ def _across_meshes(folder):
                 assert_same([dict(checkpoint["state_dict"]), *checkpoint["optimizer_states"]], list(state.values()))
 
 
+@pytest.mark.slow
 def test_tensor_parallel_size_and_shard_size_may_change(saved):
     ranks.run(4, _across_meshes, saved)
 
@@ -152,6 +153,7 @@ def _into_other_modules(folder):
             assert_same(fit(module, plan, 2, folder / name / "last.ckpt").witness.start, states[name])
 
 
+@pytest.mark.slow
 def test_meta_and_half_models_get_the_exact_masters(saved):
     ranks.run(2, _into_other_modules, saved)
 
@@ -166,6 +168,7 @@ def _with_averaging():
         assert_same(*(list(run.lightning_module.parameters()) for run in (resumed, whole)))
 
 
+@pytest.mark.slow
 def test_a_callback_that_rearranges_the_checkpoint_resumes():
     ranks.run(2, _with_averaging)
 

@@ -23,7 +23,6 @@ from tests.checkpoint import s3
 from tests.checkpoint.models import EPOCH, FORMATS, Everything, Witness, fit, last_in
 from tests.checkpoint.support import assert_same, cut, cut_sample, sample
 from tests.checkpoint.test_trainer import Scored
-from tests.marks import slow_except
 from tests.training import Module, Net, adamw, batches, loader, trainer
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -159,6 +158,7 @@ def _best_after_a_stale_listing(endpoint):
         assert_same(resumed.witness.start["optimizer"], runner.witness.end["optimizer"])
 
 
+@pytest.mark.slow
 def test_best_and_last_are_found_whatever_was_listed_before(endpoint):
     ranks.run(2, _best_after_a_stale_listing, endpoint, env=s3.ENVIRONMENT)
 
@@ -179,7 +179,8 @@ def _resume_from_last(endpoint, kind):
     return fit(Everything(1), plan, 2, "last", [keeper]).witness.start["weights"]["counter._extra_state"]["calls"]
 
 
-@pytest.mark.parametrize("kind", slow_except(["sharded"], FORMATS))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMATS)
 def test_a_rank_killed_in_mid_save_leaves_the_previous_checkpoint(endpoint, kind):
     failures = ranks.outcomes(2, _killed_in_the_second_save, endpoint, kind, env=s3.ENVIRONMENT)
     assert sorted(failure.kind for failure in failures) == ["RankFailure", "died"], failures

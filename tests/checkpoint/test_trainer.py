@@ -67,6 +67,7 @@ def _best_and_last(plan):
     assert sorted(os.listdir("kept")) == ["last.ckpt", "score=1.00.ckpt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_only_best_and_last_remain_though_names_differ_by_rank(way):
     ranks.run(2, _best_and_last, WAYS[way])
@@ -86,6 +87,7 @@ def _one_name_and_a_link(plan):
     assert "optimizer_states" not in found["last.ckpt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_versioned_names_links_and_weights_only(way):
     ranks.run(2, _one_name_and_a_link, WAYS[way])
@@ -131,6 +133,7 @@ def _after_fit_at_a_url():
             assert_same(resumed.witness.start, runner.witness.end)
 
 
+@pytest.mark.slow
 def test_saving_after_fit_and_at_urls():
     ranks.run(2, _after_fit_at_a_url)
 
@@ -218,6 +221,7 @@ def _memory_of_a_sharded_save(stage):
     return added[0], sum(param.nbytes for param in module.net.blocks[0].parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_sharded_save_needs_less_than_one_unit_of_weights_and_moments(stage):
     for added, unit in ranks.run(2, _memory_of_a_sharded_save, stage):

@@ -10,20 +10,22 @@ from tests.differential.loop import GRADIENT_EDITS
 from tests.differential.models import Architecture, Layer, Model
 from tests.differential.scenarios import Action, Scenario
 from tests.differential.sharded import play
+from tests.marks import slow_except
 
 SEEDS = [*range(40), 1204]  # in the last, a hook is added after forward to a weight that one rank has not used
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", slow_except([*range(10), 26, 1204], SEEDS))
 def test_a_random_scenario_equals_one_process(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", range(104, 112))
+@pytest.mark.parametrize("seed", slow_except(range(104, 108), range(104, 112)))
 def test_a_random_scenario_on_the_simulated_device(seed):
     check(seed, "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_replicas_count_an_edited_gradient_once_when_its_neighbour_is_assigned(stage):
     """The assignment has the bucket summed again. Random scenarios seldom bring the two together."""

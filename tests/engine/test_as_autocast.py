@@ -155,12 +155,14 @@ def test_losses_and_gradients_are_those_of_autocast(name):
     require_results_of_autocast(lambda: model_with(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a custom kernel", "experts"])
 @on_ranks(2)
 def test_also_when_the_layer_is_recomputed(name):
     require_results_of_autocast(lambda: model_with(name, recomputed=True))
 
 
+@pytest.mark.slow
 @on_ranks(2, fresh=True)
 def test_compiled_code_reads_exact_values_too():
     def compiled(model):

@@ -74,6 +74,7 @@ LOSSES = [input_penalty, weight_penalty, with_a_probe, adversarial, inner_activa
 LOSSES += [called_twice, with_weight_decay, forward_mode, jacobian]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [True, False])
 @on_ranks(2)
 def test_other_kinds_of_loss(fuse):

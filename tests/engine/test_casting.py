@@ -53,6 +53,7 @@ def test_o1_and_o2_give_equal_losses():
         exactly(losses(stage, "O2"), losses(stage, "O1"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF)
 @on_ranks(2)
 def test_every_combination_of_level_master_grad_and_promote_trains(dtype):

@@ -73,7 +73,8 @@ def check_losses(level):
             assert backend.graphs.count(2) == 1, f"all blocks share one unbroken graph: {backend.graphs}"
 
 
-@pytest.mark.parametrize("level", slow_except(["O2"], ["O1", "O2"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["O1", "O2"])
 def test_compiled_losses_are_the_eager_ones(level):
     ranks.run(2, check_losses, level)
 
@@ -154,6 +155,7 @@ def check_trainer():
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_compiled_module_trains_saves_and_loads_uncompiled():
     ranks.run(2, check_trainer)
 

@@ -81,6 +81,7 @@ def close_to_its_path(found, expected, start):
         assert (found[name] - value).norm() < 2e-5 * (value - start[name]).norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "where",
     slow_except(
@@ -170,6 +171,7 @@ def swapped_by_a_copy_of_the_model(model):
         param.copy_(own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @on_ranks(2)
 def test_swapping_other_weights_in_and_back_changes_nothing(mode):
@@ -237,6 +239,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 @on_ranks(3)
 def test_edits_give_the_bits_that_they_give_in_fp32(frozen):

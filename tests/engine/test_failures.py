@@ -120,6 +120,7 @@ def _saves_after_failing_ahead(folder):
     assert not nccl_like.mispaired
 
 
+@pytest.mark.slow
 def test_save_on_exception_is_exact_after_a_rank_has_run_ahead(tmp_path):
     ranks.run(2, _saves_after_failing_ahead, tmp_path, **LIKE_NCCL)
 
@@ -271,6 +272,7 @@ def _healthy():
     assert summed(mesh) == 3.0 and network.cause is None and not lines
 
 
+@pytest.mark.slow
 def test_no_run_is_stopped_on_a_guess():
     ranks.run(3, _healthy, limit=60, fresh=True)
 
@@ -306,6 +308,7 @@ def _store_freezes():
         os.kill(pids[0], signal.SIGCONT)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/stat"), reason="needs /proc to see that a process has stopped")
 def test_a_frozen_store_holds_no_rank_past_the_timeout():
     ranks.run(2, _store_freezes, limit=60, fresh=True)

@@ -47,6 +47,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_embeddings_of_all_kinds():
     def accumulating(run):

@@ -85,6 +85,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [True, False])
 @on_ranks(2)
 def test_layers_of_all_kinds(fuse):

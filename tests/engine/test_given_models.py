@@ -75,6 +75,7 @@ def next_token_loss(model, data):
     return model(input_ids=tokens, labels=tokens).loss
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_lora_on_stacked_experts_trains():
     given, model = experts_with_lora().state_dict(), experts_with_lora()

@@ -32,6 +32,7 @@ def read(g):
     return norms, statistics, copies, g.view(-1).clone(), g[0].clone(), g.t().flatten().clone(), g.numpy().copy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alone", [False, True], ids=["all ranks", "rank 0 while the other goes on to clip"])
 @on_ranks(2)
 def test_reading(alone):
@@ -89,6 +90,7 @@ def in_fours(edits):
     return [dict(zip((4, 6, 0, 8), names[start:], strict=False)) for start in range(0, len(names), 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edits", in_fours(EDITS), ids=lambda edits: ", ".join(edits.values()))
 @on_ranks(2)
 def test_edits_between_micro_batches_and_before_clipping(edits):
@@ -411,6 +413,7 @@ def test_a_lone_norm_of_an_edited_main_grad_that_another_rank_has_scaled_is_refu
         run.optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clips", [False, True])
 @on_ranks(2)
 def test_edited_gradients_can_be_read_and_edited_after_a_step(clips):

@@ -88,6 +88,7 @@ def distance(first, second):
     return torch.cat([(first[name] - second[name]).flatten() for name in first]).norm()
 
 
+@pytest.mark.slow
 def test_a_clipped_run_follows_torch_and_its_checkpoints_are_ordinary():
     results, state, ddp = ranks.run(2, fit_and_resume)[0]
     straight, first_half = results.pop("straight"), results.pop("first half")

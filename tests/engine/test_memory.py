@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -45,6 +46,7 @@ def check_table():
             assert abs(measured / (18 * WIDTH**2) - expected) < 0.02, stage
 
 
+@pytest.mark.slow
 def test_bytes_a_parameter_at_each_stage():
     ranks.run(2, check_table)
     ranks.run(4, check_table)

@@ -61,6 +61,7 @@ def train(run):
     return run.weights()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_late_copies_change_no_result():
     cases = [(adamw, {"dtype": "bf16"}), (adamw, {}), (adamw, {"dtype": "bf16", "state_dtype": "int8"})]

@@ -66,6 +66,7 @@ def moments(run):
     return [(param, states[param], key) for param in run.params for key in states[param] if key != "step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_optimizer", [adamw, sgd])
 @on_ranks(2)
 def test_element_wise_edits_of_the_state_are_right_and_do_not_warn(make_optimizer):

@@ -139,6 +139,7 @@ def test_optimizers_that_need_whole_tensors(make_optimizer):
     compare(lambda run: run.train(4), make_optimizer=make_optimizer, fuse_grad_accumulation=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_optimizer", [muon_and_sgd, KeepsWhatItSaw, lookahead])
 @on_ranks(2)
 def test_they_step_on_the_masters(make_optimizer):
@@ -235,6 +236,7 @@ def test_optimizers_that_couple_tensors_are_refused_before_the_model_changes():
             exactly(model.state_dict(), small_net().state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [optim.SGD, optim.AdamW, optim.Adafactor])
 @on_ranks(2)
 def test_parameter_groups(cls):

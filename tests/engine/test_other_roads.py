@@ -73,6 +73,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 @on_ranks(2)
 def test_losses_equal_one_process(name):
@@ -109,6 +110,7 @@ def test_copies_that_torch_makes_by_itself():
             exactly(road(weight).detach(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @on_ranks(2)
 def test_a_read_on_one_rank_and_then_edits_on_all(dtype):

@@ -72,6 +72,7 @@ def adafactor_where_it_can(params):
     return torch.optim.Adafactor([param for param in params if param.numel()], lr=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_optimizer", [sgd, adafactor_where_it_can])
 @on_ranks(3)
 def test_odd_parameters(make_optimizer):
@@ -235,6 +236,7 @@ AVERAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "in the optimizer"])
 @on_ranks(2)
 def test_exact_changes_of_a_teacher_are_no_error(frozen):

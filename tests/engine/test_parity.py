@@ -61,7 +61,8 @@ def through(native, check, *args):
         check(*args)
 
 
-@pytest.mark.parametrize("world", slow_except([2], [1, 2, 3]))
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [1, 2, 3])
 def test_fp32_equals_one_process(world):
     cases = [{}, {"make_optimizer": adamw}, {"overlap": False}, {"fuse_grad_accumulation": True}]
     cases += [{"accumulate": 3}, {"accumulate": 2, "no_sync": False}, {"bucket_size": None}]
@@ -72,6 +73,7 @@ def test_fp32_equals_one_process(world):
     ranks.run(world, check_fp32, cases)
 
 
+@pytest.mark.slow
 def test_replicas_equal_one_process():
     cases = [{"accumulate": 2, "no_sync": no_sync, "before_step": clip_by_norm} for no_sync in (True, False)]
     cases += [{"offload": True, "before_step": clip_by_value}, {"make_optimizer": adafactor}]
@@ -82,10 +84,12 @@ def adafactor(params):
     return torch.optim.Adafactor(params, lr=0.01)
 
 
+@pytest.mark.slow
 def test_the_collectives_of_nccl_give_the_same():
     ranks.run(3, through, True, check_fp32, [{"accumulate": 2}, {"make_optimizer": adafactor}, {"offload": True}])
 
 
+@pytest.mark.slow
 def test_every_element_wise_optimizer():
     optim = torch.optim
     kinds = [

@@ -84,6 +84,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("stage", "dtype"), [(1, "fp32"), (2, "bf16")])
 @on_ranks(2)
@@ -168,6 +169,7 @@ def test_training_goes_on_after_the_weights_were_sent_to_another_process():
             exactly(run.weights(), reference.weights())
 
 
+@pytest.mark.slow
 @on_ranks(2, fresh=True)
 def test_compiled_code_gets_new_weights_without_a_graph_break():
     with late_weights():

@@ -61,6 +61,7 @@ def read_beside_a_barrier():
         run.train(1)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_one_rank_reads_while_the_other_waits_for_a_file():
     run = Sharded(3, dtype="bf16")
@@ -104,6 +105,7 @@ def test_one_rank_takes_the_optimizers_state_dict(waits):
         run.train(1)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_rank_that_has_read_alone_does_not_edit_under_a_slower_one():
     def script(run):

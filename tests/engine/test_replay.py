@@ -180,6 +180,7 @@ def test_a_model_in_the_plan_may_be_deleted_whenever_each_rank_collects_it():
     assert_close(student.weights(), reference.weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 @on_ranks(4)
 def test_replicas_are_summed_during_backward(stage):

@@ -200,6 +200,7 @@ def check_recomputation():
     assert len(calls) == 2 and model.blocks[0].norm.num_batches_tracked == 1
 
 
+@pytest.mark.slow
 def test_recomputation_of_a_block_that_is_called_twice_and_partly_frozen():
     ranks.run(2, check_recomputation)
 
@@ -248,6 +249,7 @@ def check_touches():
     compare(Net, after_step=edit_in_many_ways, stages=(2, 3), offload=True)
 
 
+@pytest.mark.slow
 def test_parameters_can_be_read_and_edited_outside_their_forward():
     ranks.run(2, check_touches)
 
@@ -271,6 +273,7 @@ def check_aliases():
     assert "head.weight" in repr(weight) and weight.tolist() == whole["head.weight"].tolist()
 
 
+@pytest.mark.slow
 def test_aliases_follow_the_weights_and_copies_are_ordinary():
     ranks.run(2, check_aliases)
 
@@ -325,6 +328,7 @@ def own_way(model, rank, step):
     return F.mse_loss(model.head(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_may_take_different_ways_through_equal_units(world):
     ranks.run(world, compare, Net, own_way, stages=STAGES)

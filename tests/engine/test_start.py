@@ -77,6 +77,7 @@ def _on_two_nodes():
         open_background_writer(timedelta(seconds=1))
 
 
+@pytest.mark.slow
 def test_nodes_whose_names_resolve_to_loopback_find_each_other():
     if not can_make_nodes():
         pytest.skip("network namespaces with a veth pair cannot be made here: that needs root, `unshare` and `ip`")

@@ -17,7 +17,6 @@ from lightning_shard.engine.plan.settings import Settings
 from lightning_shard.kernels.dispatch import KERNELS
 from tests.engine.side_by_side import Sharded, compare, on_ranks
 from tests.kernels.paths import counting_launches, interpreted
-from tests.marks import slow_except
 from tests.training import STAGES, Net, adamw
 
 
@@ -60,7 +59,8 @@ def test_python_calls_of_workload_h(options, limit):
     assert Loop(H, BUCKETS, **options).python_calls() <= limit
 
 
-@pytest.mark.parametrize("stage", slow_except([2], [1, 2]))
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 2])
 @on_ranks(1, fresh=True)
 def test_launches_on_the_cuda_path_go_by_bucket_whatever_its_size(stage):
     from triton.runtime.jit import JITFunction

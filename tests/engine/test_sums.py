@@ -41,6 +41,7 @@ def summed(stage, terms, **options):
     return [-value.item() for value in run.weights().values()]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_small_terms_are_not_lost_over_micro_batches():
     size = 1 + 2 * dist.get_rank()  # 2 on average
@@ -56,6 +57,7 @@ def test_without_master_grad_they_are():
         assert summed(stage, [1, *[2**-9] * 8], master_grad=False) == [1, 1 + 2**-6]  # a bias stays fp32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 @on_ranks(4)
 def test_small_terms_are_not_lost_over_ranks(native):
@@ -71,6 +73,7 @@ def test_small_terms_are_not_lost_over_ranks(native):
             assert summed(stage, terms, reduce_dtype="bf16", shard_size=1) == [(1 + 2**-7) / 4] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 @on_ranks(4)
 def test_replicas_use_the_half_wire_and_get_the_same_bits(native):

@@ -96,6 +96,7 @@ def check_plain_loop():
         train(mesh, 2, torch.optim.Adafactor)
 
 
+@pytest.mark.slow
 def test_plain_loop():
     ranks.run(4, check_plain_loop, limit=120)
 

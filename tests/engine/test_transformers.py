@@ -1,5 +1,6 @@
 """Llama and GPT-2 from transformers, with no configuration."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -71,6 +72,7 @@ def check(family):
         full_state_dict(model)  # the rank that ends first serves the other here
 
 
+@pytest.mark.slow
 def test_llama_and_gpt2_train_and_generate_at_stage_3():
     ranks.run(2, check_both)
 

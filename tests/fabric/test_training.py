@@ -230,6 +230,7 @@ def test_autocast_covers_steps_and_the_users_own_code():
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_model():
     for stage in (2, 3):

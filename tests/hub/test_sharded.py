@@ -91,6 +91,7 @@ def _experts(hub):
     assert listing(".") == before
 
 
+@pytest.mark.slow
 def test_experts_are_read_in_halves_trained_and_saved_one_by_one(tmp_path):
     write("mixtral", tmp_path, num_hidden_layers=2)
     ranks.run(2, _experts, tmp_path)
@@ -113,6 +114,7 @@ def _tensor_parallel(folder):
         from_pretrained(hf.AutoModel, folder / "resnet", tp_mesh=mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_models_own_tensor_parallel_plan_is_applied(world, tmp_path):
     """Qwen3 normalises each head, and those norms need the sum of their gradients over the group."""

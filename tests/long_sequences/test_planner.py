@@ -78,6 +78,7 @@ LADDER = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "words"), slow_except(LADDER[:1], LADDER), ids=str)
 def test_it_suggests_the_cheapest_options_that_fit(options, words):
     needed = planned(**options)["stage 3"]

@@ -179,6 +179,7 @@ def train_with_tensor_parallelism():
         reference.assert_matches(full_state_dict(model).values(), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_tensor_parallel_norms_span_the_whole_tensor():
     ranks.run(4, train_with_tensor_parallelism)
 

@@ -87,6 +87,7 @@ def measure_all():
     return [measure(name, *case) for case in cases for name in SETTINGS]
 
 
+@pytest.mark.slow
 def test_figures_equal_the_bytes_that_a_rank_allocates():
     for planned, dtype, kept, weights, working, tensors in ranks.run(3, measure_all, fresh=True)[0]:
         # The plan leaves out a few scalars for each tensor: its step count and its norms.

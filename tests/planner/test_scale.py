@@ -33,6 +33,7 @@ def check_no_growth():
         assert gain["tensor_bytes"] == 0 and gain["objects"] < 15, (stage, gain)
 
 
+@pytest.mark.slow
 def test_steps_leave_nothing_behind():
     ranks.run(2, check_no_growth, fresh=True)
 

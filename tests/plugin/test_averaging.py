@@ -39,6 +39,7 @@ def sharded(stage, seed=0):
     return model, shard_optimizer(model, sgd(model.parameters()), dtype="bf16", **small(stage))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_in_a_plain_loop_it_follows_the_masters_and_swaps_exactly():
     for stage in STAGES:
@@ -236,6 +237,7 @@ def save_while_training(options):
         assert checkpoint["averaging_state"] == {"n_averaged": index + 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"stage": 3, "offload": True}, {"stage": 2, "shard_size": 1}])
 def test_a_save_in_the_background_has_the_average_of_its_own_step(options):
     ranks.run(2, save_while_training, options)

@@ -20,7 +20,6 @@ from torch.testing import assert_close
 
 from lightning_shard import full_state_dict
 from tests import ranks
-from tests.marks import slow_except
 from tests.plugin.habits import AS_DDP, EXACT, Whole, against_ddp, fit, held_out, on, weights, with_batch_norm
 from tests.training import STAGES, batch, batches, loader, loss_of, sgd, strategy, trainer
 
@@ -66,6 +65,7 @@ def logged(runner):
     return dict.fromkeys(runner.strategy.broadcast(names))
 
 
+@pytest.mark.slow
 def test_monitors_stoppers_summaries_and_writers():
     ranks.run(2, against_ddp, with_monitors)
 
@@ -147,7 +147,8 @@ def check_unfreezing(dtype):
         assert_close(weights(straight), on_both_ranks_batches(Unfreezing(), 3), **tolerance)
 
 
-@pytest.mark.parametrize("dtype", slow_except(["bf16"], ["fp32", "bf16"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_unfreezing_and_resuming(dtype):
     ranks.run(2, check_unfreezing, dtype)
 
@@ -174,6 +175,7 @@ def averaged(chosen, name):
     return weights(runner), dict(runner.callback_metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AVERAGING)
 def test_averaging_with_batch_norm(name):
     ranks.run(2, against_ddp, averaged, name)
@@ -213,6 +215,7 @@ def check_slow_average():
         assert_close(weights(resumed), averages[8], **tight)
 
 
+@pytest.mark.slow
 def test_a_slow_average_follows_the_masters_through_validation_saving_and_resuming():
     ranks.run(2, check_slow_average)
 
@@ -249,6 +252,7 @@ def check_pruning():
         assert_close(pruned(strategy(stage, dtype="bf16"), *once), expected, **EXACT)
 
 
+@pytest.mark.slow
 def test_pruning():
     ranks.run(2, check_pruning)
 

@@ -1,5 +1,6 @@
 """Under a Trainer, gradients are freed before `training_step`, unless the program uses them there."""
 
+import pytest
 import torch
 from lightning.pytorch import Callback
 from torch.testing import assert_close
@@ -114,6 +115,7 @@ def test_they_stay_for_a_program_that_clears_them_in_its_own_way_or_holds_them()
         check(build, [False, True, True])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_use_in_the_first_steps_keeps_them_for_good():
     for stage in STAGES:

@@ -44,6 +44,7 @@ class LogsNorms(Noting):
             self.seen += [grad_norm(self, 2), grad_norm(self, "inf"), self.net.head.weight.grad.flatten().clone()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alone", [False, True], ids=["all ranks", "rank 0"])
 @on_ranks(2)
 def test_gradient_norms_in_the_hook_before_the_step(alone):
@@ -133,6 +134,7 @@ class Gan(Noting):
         return sgd(self.net.parameters()), torch.optim.RMSprop(self.critic.parameters(), lr=1e-3, eps=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("toggle", [True, False])
 @on_ranks(2)
 def test_a_gan(toggle):

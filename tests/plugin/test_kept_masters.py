@@ -25,6 +25,7 @@ def run(epochs, form, stage, ckpt_path=None):
     return fit(chosen, InBf16(), validation=0, max_epochs=epochs, ckpt_path=ckpt_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "stage"), [("full", 2), ("sharded", 3)])
 @on_ranks(2)
 def test_a_run_resumes_from_it_as_if_it_had_never_stopped(form, stage):

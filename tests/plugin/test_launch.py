@@ -7,6 +7,7 @@ from datetime import timedelta
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.run import main as torchrun
@@ -45,6 +46,7 @@ def one_process_weights(world):
     return model.state_dict()
 
 
+@pytest.mark.slow
 def test_lightning_starts_the_other_ranks_by_itself(tmp_path):
     launch(tmp_path, "1")
     results = saved_by_ranks(tmp_path)
@@ -85,6 +87,7 @@ def attempt(late):
     return fit.global_step
 
 
+@pytest.mark.slow
 def test_restarted_ranks_read_no_address_of_the_last_attempt():
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(agent.port)}

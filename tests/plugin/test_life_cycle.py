@@ -65,6 +65,7 @@ def check_inference_mode():
     assert modes and all(modes)
 
 
+@pytest.mark.slow
 def test_inference_mode_before_training_also_if_the_module_stays_sharded():
     ranks.run(2, check_inference_mode)
 
@@ -104,6 +105,7 @@ def check_no_room():
         assert_close(module.state_dict(), ordinary.state_dict(), **EXACT)
 
 
+@pytest.mark.slow
 def test_without_room_on_the_host_the_module_stays_sharded_and_says_so():
     ranks.run(2, check_no_room)
 
@@ -128,6 +130,7 @@ def check_exception(hook):
         assert_close(module.state_dict(), expected.state_dict(), **EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "hook",
     slow_except(["on_before_backward"], ["on_train_batch_end", "on_before_backward", "on_before_optimizer_step"]),
@@ -166,7 +169,8 @@ def check_sweep(stage):
     assert last == first, (first, last)
 
 
-@pytest.mark.parametrize("stage", slow_except([2, 3], STAGES))
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", STAGES)
 def test_nothing_of_a_sweep_stays_alive(stage):
     ranks.run(2, check_sweep, stage, fresh=True)
 

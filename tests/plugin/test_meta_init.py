@@ -79,6 +79,7 @@ def check_own_initialisation():
     assert torch.equal(module.net.shift, Custom().shift)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [1, 3])
 def test_own_initialisation_is_the_same_for_every_stage_and_rank_count(world):
     ranks.run(world, check_own_initialisation)
@@ -110,6 +111,7 @@ def check_other_ways_to_build():
         assert full_state_dict(module.net)["head.bias"].eq(-4.6).all()
 
 
+@pytest.mark.slow
 def test_init_module_a_plain_loop_and_an_edit_after_the_build():
     ranks.run(2, check_other_ways_to_build)
 
@@ -166,6 +168,7 @@ def check_checkpoints():
             assert_close(full_state_dict(module), full_state_dict(whole), **FP32)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_fills_a_meta_model():
     ranks.run(2, check_checkpoints)
 
@@ -190,6 +193,7 @@ def check_tensor_parallelism():
         assert_close(full_state_dict(module.net), expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_on_a_two_by_two_mesh():
     ranks.run(4, check_tensor_parallelism)
 
@@ -217,6 +221,7 @@ def check_pretrained(folder):
         assert module.net.lm_head.weight is module.net.model.embed_tokens.weight
 
 
+@pytest.mark.slow
 def test_pretrained_weights_train_as_after_from_pretrained(tmp_path):
     import transformers
 
@@ -248,5 +253,6 @@ def check_memory_at_set_up():
         assert kept <= peak < kept + 3 < 24, (stage, peak)
 
 
+@pytest.mark.slow
 def test_no_rank_holds_the_model_whole():
     ranks.run(3, check_memory_at_set_up)

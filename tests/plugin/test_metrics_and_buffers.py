@@ -50,6 +50,7 @@ def measured(chosen):
     return dict(runner.callback_metrics), runner.test(module, held_out(uneven), verbose=False)
 
 
+@pytest.mark.slow
 def test_logging_and_torchmetrics_with_uneven_validation():
     ranks.run(2, against_ddp, measured)
 
@@ -78,6 +79,7 @@ def buffers_seen(chosen, kind, accumulate):
     return seen, weights(runner), runner.validate(module, held_out(), verbose=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "accumulate"), [(Whole, 1), (Whole, 2), (Manual, 1)])
 def test_each_rank_has_ddps_buffers_after_every_batch(kind, accumulate):
     ranks.run(2, against_ddp, buffers_seen, kind, accumulate)

@@ -54,6 +54,7 @@ def check_copies():
         assert_close(copies[-1], trained, **EXACT)
 
 
+@pytest.mark.slow
 def test_copies_and_pickles_are_ordinary_fp32_modules():
     ranks.run(2, check_copies)
 
@@ -78,6 +79,7 @@ def check_module_among_hyperparameters():
         assert_ordinary(load_checkpoint(f"net{background}", False)["hyper_parameters"]["net"])
 
 
+@pytest.mark.slow
 def test_a_module_among_the_hyperparameters_loads_exactly():
     ranks.run(2, check_module_among_hyperparameters)
 
@@ -151,6 +153,7 @@ def with_callback(chosen, kind):
     return weights(runner), dict(runner.callback_metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [BestWeights, Average, CopyingAverage])
 def test_stashes_and_hand_made_averages(kind):
     ranks.run(2, against_ddp, with_callback, kind)
@@ -219,6 +222,7 @@ def check_harmless():
             assert_close(runner.lightning_module.seen_alone, as_seen(masters[HARMLESS.index(look_alone)]), **EXACT)
 
 
+@pytest.mark.slow
 def test_calls_that_change_nothing_under_ddp_leave_the_masters_exact():
     ranks.run(2, check_harmless)
 
@@ -346,6 +350,7 @@ def check_tracing():
         fit(strategy(3), callbacks=[on(on_train_end=trace)])
 
 
+@pytest.mark.slow
 @needs_torchscript
 def test_tracing_during_a_fit():
     ranks.run(2, check_tracing)
@@ -362,5 +367,6 @@ def check_export():
     assert_close(torch.export.export(module, (x,)).module()(x), expected, **AS_DDP)
 
 
+@pytest.mark.slow
 def test_export_after_a_fit():
     ranks.run(2, check_export)

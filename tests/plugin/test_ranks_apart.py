@@ -128,6 +128,7 @@ def check_no_false_alarm():
             assert_close(weights(fit(strategy(stage), callbacks=[callback])), weights(fit(strategy(stage))), **EXACT)
 
 
+@pytest.mark.slow
 def test_a_slow_rank_and_the_remedies_raise_no_alarm():
     ranks.run(2, check_no_false_alarm)
 

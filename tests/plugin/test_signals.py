@@ -41,6 +41,7 @@ def _one_rank_raises(folder, way, save):
     fit(in_forward(Everything(), 3, fail), WAYS[way], epochs=3, callbacks=[keeper])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "save"), [("full", False), *((way, True) for way in WAYS)])
 def test_an_exception_on_one_rank_ends_the_job_and_is_shown(tmp_path, way, save):
     peer, failed = ranks.outcomes(2, _one_rank_raises, tmp_path, way, save, limit=60)
@@ -133,6 +134,7 @@ def _requeued(way):
     assert_same(resumed.witness.end["optimizer"], whole.witness.end["optimizer"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_the_requeue_signal_leaves_a_checkpoint_that_resumes(way):
     ranks.run(2, _requeued, way, limit=60, fresh=True)

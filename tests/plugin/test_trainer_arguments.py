@@ -48,6 +48,7 @@ def with_arguments(chosen, options):
     return weights(runner), dict(runner.callback_metrics), runner.global_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_arguments(name):
     ranks.run(2, against_ddp, with_arguments, ARGUMENTS[name])
@@ -67,6 +68,7 @@ def check_clipping():
         assert_close(clipped(lambda stage=stage: strategy(stage)), expected, **AS_DDP)
 
 
+@pytest.mark.slow
 def test_clipping_by_norm_and_by_value():
     ranks.run(2, check_clipping)
 
@@ -106,6 +108,7 @@ def check_hooks():
         assert_close(result, expected, **AS_DDP)
 
 
+@pytest.mark.slow
 def test_every_hook_is_called_as_often_and_in_the_same_order():
     ranks.run(2, check_hooks)
 
@@ -190,6 +193,7 @@ def with_data_module(chosen):
     return weights(runner), dict(runner.callback_metrics)
 
 
+@pytest.mark.slow
 def test_data_modules_samplers_several_loaders_and_dataloader_iter():
     ranks.run(2, against_ddp, with_data_module)
 

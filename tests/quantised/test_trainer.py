@@ -118,8 +118,9 @@ def resume(kind, path, stage):
     assert_close(flat(module.net.state_dict()), flat(one_process(Net(kind), sgd, 2, steps=2)), **FP32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint_format", ["full", "sharded"])
-@pytest.mark.parametrize("kind", slow_except(["nf4 twice"], MAIN_KINDS))
+@pytest.mark.parametrize("kind", MAIN_KINDS)
 def test_a_run_resumes_with_the_saved_base_on_another_number_of_ranks(kind, checkpoint_format, tmp_path):
     path = str(tmp_path / "saved.ckpt")
     ranks.run(2, fit_and_save, kind, checkpoint_format, path)

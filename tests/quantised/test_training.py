@@ -27,6 +27,7 @@ def trained(model, steps=2):
     return flat(run.weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_except(MAIN_KINDS, KINDS))
 @on_ranks(2)
 def test_training_starts_from_rank_0s_base_and_equals_one_process(kind):
@@ -39,6 +40,7 @@ def test_training_starts_from_rank_0s_base_and_equals_one_process(kind):
             assert_close(flat(run.weights()), expected, **FP32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*MAIN_KINDS, "torchao nf4"])
 @on_ranks(2)
 def test_under_autocast_a_sharded_base_computes_what_a_whole_one_does(kind):
@@ -47,6 +49,7 @@ def test_under_autocast_a_sharded_base_computes_what_a_whole_one_does(kind):
     exactly(flat(sharded.weights()), flat(whole.weights()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", slow_except(["nf4", "torchao int8"], ["nf4", "int8", "torchao int8", "torchao int4 groups", "torchao nf4"])
 )
@@ -113,6 +116,7 @@ def test_the_users_own_checkpointing_and_compiling(kind):
     assert_close(flat(run.weights()), trained(Net(kind, depth=1)), **FP32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*MAIN_KINDS, "torchao nf4"])
 @on_ranks(2)
 def test_every_way_to_read_a_sharded_weight_gives_its_values(kind):

@@ -41,10 +41,12 @@ def call_before_collectives(callback: Callable[[dist.ProcessGroup], None], while
 @functools.cache
 def _wrap_methods() -> None:
     for name in [name for name in vars(dist.ProcessGroup) if name.startswith(_COLLECTIVES + _POINT_TO_POINT)]:
-        setattr(dist.ProcessGroup, name, _wrapped(getattr(dist.ProcessGroup, name), name.startswith(_COLLECTIVES)))
+        setattr(dist.ProcessGroup, name, _wrapped(getattr(dist.ProcessGroup, name), name))
 
 
-def _wrapped(method: Callable[..., Any], is_collective: bool) -> Callable[..., Any]:
+def _wrapped(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    is_collective = name.startswith(_COLLECTIVES)
+
     @functools.wraps(method)
     def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         if group.group_desc == OWN_GROUP:

@@ -223,12 +223,12 @@ class Network:
             if not self.current:
                 return
             self._user_operations_at_stop = self.user_groups.operations()
+            counts = json.dumps(self._user_operations_at_stop)
+            self.notes.write_first("first to stop", counts)  # before another rank can hear of it, and write its own
             self.notes.write_first("failure", reason)
             for communicator in (self._host.communicator, *self.communicators):
                 if communicator.is_gloo and (group := communicator.reference()) is not None:
                     groups.close_connections(group)
-            counts = json.dumps(self._user_operations_at_stop)
-            self.notes.write_first("first to stop", counts)
             self.notes.write(["last to stop"], counts)
 
     def unmatched_user_groups(self) -> list[dist.ProcessGroup]:
