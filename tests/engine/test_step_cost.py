@@ -51,11 +51,12 @@ class Loop:
 
 @pytest.mark.parametrize(
     ("options", "limit"),
-    [({"stage": 1}, 3000), ({"stage": 2}, 3000), ({"stage": 3, "persist_below": PERSIST_BELOW}, 5000)],
+    [({"stage": 1}, 3050), ({"stage": 2}, 3050), ({"stage": 3, "persist_below": PERSIST_BELOW}, 5350)],
     ids=["stage 1", "stage 2", "stage 3"],
 )
-@on_ranks(1, fresh=True)
+@on_ranks(2, fresh=True)
 def test_python_calls_of_workload_h(options, limit):
+    """On two ranks, since one has no rounds and sends nothing."""
     assert Loop(H, BUCKETS, **options).python_calls() <= limit
 
 
