@@ -1,4 +1,5 @@
 import argparse
+import ctypes
 import json
 import os
 import subprocess
@@ -226,6 +227,10 @@ def test_urls_at_both_ends(save, command, tmp_path):
 
 
 def _memory_of_export(path):
+    # Left to itself, glibc keeps up to seven freed blocks that it cannot align again, whatever the program holds.
+    # With a fixed threshold, each tensor is a mapping of its own, which goes when the tensor does.
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**17)
     assert main(["export", path, "warm", "--strip-prefix", "small"]) == 0
     return memory_added(lambda: main(["export", path, "out", "--max-file-size", "16MiB"]))
 
@@ -234,7 +239,8 @@ def test_export_holds_no_more_than_a_file(save, tmp_path):
     weights = {"small.w": torch.ones(2), **{str(key): torch.ones(2**20) for key in range(24)}}
     save(lambda share: {"state_dict": {key: share(value) for key, value in weights.items()}})
     [added] = ranks.run(1, _memory_of_export, str(tmp_path / "in.ckpt"), backend=None, fresh=True)
-    assert added < 2 * 2**24
+    # A folder is read a tensor at a time. A file is mapped, and its pages stay until the mapping is renewed.
+    assert added < (2 * 2**22 if save.format == "sharded" else 2 * 2**24)
 
 
 @pytest.mark.slow
