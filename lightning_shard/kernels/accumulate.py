@@ -16,7 +16,7 @@ from lightning_shard.kernels.dispatch import Kernel, Sampler, addressable
 from lightning_shard.kernels.host import current_stream, upload
 from lightning_shard.kernels.language import HALVES, jit, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import HOST_SLICE, blocks
-from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, table_of
+from lightning_shard.kernels.tables import BLOCK, WARPS, lanes, locate, pointers, table_of
 
 # On CPU an add of two dtypes first casts its whole operand. Above this many elements, the copy lands in fresh pages.
 _SMALL = HOST_SLICE // 32
@@ -173,32 +173,17 @@ def _accumulate_kernel(
 ) -> None:
     piece, row, start, count, whole = locate(rows, owners, BLOCK)
     address = tl.load(addresses + piece)
-    if whole & (address % 16 == 0):
-        _accumulate_block(row, address, start, BLOCK, SOURCE, OVERWRITE, BLOCK, True)
-    else:
-        _accumulate_block(row, address, start, count, SOURCE, OVERWRITE, BLOCK, False)
-
-
-@jit
-def _accumulate_block(
-    row: tl.tensor,
-    address: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    SOURCE: tl.constexpr,
-    OVERWRITE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    inside = tl.arange(0, BLOCK) < count
-    targets = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
-    first = address.to(tl.pointer_type(SOURCE))
-    if ALIGNED:
-        first = tl.multiple_of(first, 16)
-    values = widen(tl.load(first + start + tl.arange(0, BLOCK), mask=inside))
-    if not OVERWRITE:
-        values += tl.load(targets, mask=inside)
-    tl.store(targets, values, mask=inside)
+    for ALIGNED in tl.static_range(2):
+        if (whole & (address % 16 == 0)) == ALIGNED:
+            inside = lanes(count, BLOCK, ALIGNED)
+            targets = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+            first = address.to(tl.pointer_type(SOURCE))
+            if ALIGNED:
+                first = tl.multiple_of(first, 16)
+            values = widen(tl.load(first + start + tl.arange(0, BLOCK), mask=inside))
+            if not OVERWRITE:
+                values += tl.load(targets, mask=inside)
+            tl.store(targets, values, mask=inside)
 
 
 def _example(sampler: Sampler, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor], bool]:

@@ -15,7 +15,7 @@ from lightning_shard.kernels.dispatch import Kernel, Sampler
 from lightning_shard.kernels.host import current_stream, upload
 from lightning_shard.kernels.language import FLOATS, HALVES, jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import batches, on_host
-from lightning_shard.kernels.tables import BLOCK, WARPS, Table, locate, pointers, table_of
+from lightning_shard.kernels.tables import BLOCK, WARPS, Table, lanes, locate, pointers, table_of
 
 
 class AdamHyperparams(NamedTuple):
@@ -177,45 +177,27 @@ def _adamw_kernel(
     piece, row, start, count, whole = locate(rows, owners, BLOCK)
     constants += piece * 9
     factor = tl.load(grad_factor).to(tl.float32)
-    if tl.load(skip) == 0:
-        if whole:
-            _adamw_block(row, start, BLOCK, constants, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, True)
-        else:
-            _adamw_block(row, start, count, constants, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, False)
-
-
-@jit
-def _adamw_block(
-    row: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    constants: tl.tensor,
-    factor: tl.tensor,
-    GRAD: tl.constexpr,
-    WEIGHT: tl.constexpr,
-    DECOUPLED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    inside = tl.arange(0, BLOCK) < count
-    masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
-    exp_avgs = pointers(row, start, 2, tl.float32, BLOCK, ALIGNED)
-    exp_avg_sqs = pointers(row, start, 3, tl.float32, BLOCK, ALIGNED)
-    master = tl.load(masters, mask=inside)
-    grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
-    exp_avg = tl.load(exp_avgs, mask=inside)
-    exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
-    if DECOUPLED:
-        master *= tl.load(constants + 8)
-    else:
-        grad += tl.load(constants + 7) * master
-    exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, grad, constants)
-    master -= tl.load(constants + 6) * adam_direction(exp_avg, exp_avg_sq, constants)
-    tl.store(masters, master, mask=inside)
-    tl.store(exp_avgs, exp_avg, mask=inside)
-    tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
-    if not WEIGHT.is_fp32():
-        tl.store(pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
+    for ALIGNED in tl.static_range(2):
+        if (whole == ALIGNED) & (tl.load(skip) == 0):
+            inside = lanes(count, BLOCK, ALIGNED)
+            masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+            exp_avgs = pointers(row, start, 2, tl.float32, BLOCK, ALIGNED)
+            exp_avg_sqs = pointers(row, start, 3, tl.float32, BLOCK, ALIGNED)
+            master = tl.load(masters, mask=inside)
+            grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
+            exp_avg = tl.load(exp_avgs, mask=inside)
+            exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
+            if DECOUPLED:
+                master *= tl.load(constants + 8)
+            else:
+                grad += tl.load(constants + 7) * master
+            exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, grad, constants)
+            master -= tl.load(constants + 6) * adam_direction(exp_avg, exp_avg_sq, constants)
+            tl.store(masters, master, mask=inside)
+            tl.store(exp_avgs, exp_avg, mask=inside)
+            tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
+            if not WEIGHT.is_fp32():
+                tl.store(pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
 
 
 def example_operands(sampler: Sampler, dtype: torch.dtype) -> Operands:

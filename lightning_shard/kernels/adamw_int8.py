@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,9 +33,17 @@ from lightning_shard.kernels.int8_moments import (
 )
 from lightning_shard.kernels.language import jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import batches, joined
-from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, table_of
+from lightning_shard.kernels.tables import BLOCK, WARPS, lanes, locate, pointers, table_of
 
 Pieces = Sequence[Tensor]
+
+
+class _Operands(NamedTuple):
+    masters: Pieces
+    grads: Pieces
+    packed: Pieces  # the `data` of each piece's `Int8Moments`
+    weights: Pieces | None
+    settings: AdamHyperparams
 
 
 @torch.no_grad()
@@ -51,22 +60,14 @@ def adamw_int8_update(
     """As `adamw_update`, for pieces with one step count. Masters move by the moments before those are rounded."""
     if masters:
         dtype = (weights or grads)[0].dtype
-        packed = [each.data for each in moments]
+        operands = _Operands(masters, grads, [each.data for each in moments], weights, settings)
         skip = grad_factor.new_zeros(()) if skip is None else skip
-        _KERNEL.run(masters[0].device, dtype, masters, grads, packed, weights, settings, decoupled, grad_factor, skip)
+        _KERNEL.run(masters[0].device, dtype, operands, decoupled, grad_factor, skip)
 
 
-def _with_torch(
-    masters: Pieces,
-    grads: Pieces,
-    packed: Pieces,
-    weights: Pieces | None,
-    settings: AdamHyperparams,
-    decoupled: bool,
-    grad_factor: Tensor,
-    skip: Tensor,
-) -> None:
+def _with_torch(operands: _Operands, decoupled: bool, grad_factor: Tensor, skip: Tensor) -> None:
     """In a skipped step the moments are decoded and encoded again, which changes no code: see Note [Codes]."""
+    masters, grads, packed, weights, settings = operands
     device = masters[0].device
     dither = dithers(settings.step, device)
     codes, scales = (
@@ -85,8 +86,8 @@ def _with_torch(
             # The padding stays zero, and so has no part in a scale.
             widened.append([each[: len(part)] for each, part in zip(padded, parts, strict=True)])
         halves = None if weights is None else batch.of(weights)
-        operands = Operands(parts, batch.of(grads), widened[0], widened[1], halves, [settings] * len(parts))
-        adamw_with_torch(operands, decoupled, grad_factor, skip)
+        in_fp32 = Operands(parts, batch.of(grads), widened[0], widened[1], halves, [settings] * len(parts))
+        adamw_with_torch(in_fp32, decoupled, grad_factor, skip)
         for row, (flat, own_codes, all_codes, own_scales, all_scales) in zip(dither, staged, strict=True):
             encode(flat, row, all_codes, all_scales)
             torch._foreach_copy_(own_scales, all_scales.split([size // GROUP for size in batch.sizes]))
@@ -94,16 +95,8 @@ def _with_torch(
                 torch._foreach_copy_(own_codes, all_codes.split(batch.sizes))
 
 
-def _with_triton(
-    masters: Pieces,
-    grads: Pieces,
-    packed: Pieces,
-    weights: Pieces | None,
-    settings: AdamHyperparams,
-    decoupled: bool,
-    grad_factor: Tensor,
-    skip: Tensor,
-) -> None:
+def _with_triton(operands: _Operands, decoupled: bool, grad_factor: Tensor, skip: Tensor) -> None:
+    masters, grads, packed, weights, settings = operands
     device = masters[0].device
     # The kernel finds the rest of a piece's moments from the address of its first codes and its size.
     first_codes = [data[: len(master)] for data, master in zip(packed, masters, strict=True)]
@@ -140,63 +133,44 @@ def _adamw_int8_kernel(
 ) -> None:
     _, row, start, count, whole = locate(rows, owners, BLOCK)
     factor = tl.load(grad_factor).to(tl.float32)
-    if tl.load(skip) == 0:
-        if whole:
-            _block(row, start, BLOCK, constants, dither, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, GROUP, True)
-        else:
-            _block(row, start, count, constants, dither, factor, GRAD, WEIGHT, DECOUPLED, BLOCK, GROUP, False)
+    places = tl.arange(0, GROUP)
+    groups = tl.arange(0, BLOCK // GROUP)
+    all_groups = (tl.load(row) + GROUP - 1) // GROUP
+    for ALIGNED in tl.static_range(2):
+        if (whole == ALIGNED) & (tl.load(skip) == 0):
+            inside = lanes(count, BLOCK, ALIGNED)
+            has_scale = groups * GROUP < count
+            masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+            firsts = pointers(row, start, 2, tl.int8, BLOCK, ALIGNED)
+            seconds = pointers(row, start + all_groups * GROUP, 2, tl.uint8, BLOCK, ALIGNED)
+            scales = pointers(row, start // GROUP + all_groups * GROUP, 2, tl.int16, BLOCK // GROUP, False)
+            master = tl.load(masters, mask=inside)
+            grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
+            exp_avg = decoded(tl.load(firsts, mask=inside, other=0), tl.load(scales, mask=has_scale), 127, GROUP)
+            exp_avg_sq = decoded(
+                tl.load(seconds, mask=inside, other=0), tl.load(scales + all_groups, mask=has_scale), 255, GROUP
+            )
+            if DECOUPLED:
+                master *= tl.load(constants + 8)
+            else:
+                grad += tl.load(constants + 7) * master
+            # What lies beyond the piece must have no part in a scale.
+            exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, tl.where(inside, grad, 0.0), constants)
+            master -= tl.load(constants + 6) * adam_direction(exp_avg, exp_avg_sq, constants)
+            first, first_scale = encoded(exp_avg, tl.load(dither + places), 0, 127)
+            second, second_scale = encoded(exp_avg_sq, tl.load(dither + GROUP + places), 1, 255)
+            tl.store(masters, master, mask=inside)
+            tl.store(firsts, tl.where(exp_avg < 0, -first, first).to(tl.int8), mask=inside)
+            tl.store(seconds, second.to(tl.uint8), mask=inside)
+            # Several threads may read one scale, and none may find it replaced already.
+            tl.debug_barrier()
+            tl.store(scales, first_scale, mask=has_scale)
+            tl.store(scales + all_groups, second_scale, mask=has_scale)
+            if not WEIGHT.is_fp32():
+                tl.store(pointers(row, start, 3, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
 
 
-@jit
-def _block(
-    row: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    constants: tl.tensor,
-    dither: tl.tensor,
-    factor: tl.tensor,
-    GRAD: tl.constexpr,
-    WEIGHT: tl.constexpr,
-    DECOUPLED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    places, groups, all_groups = tl.arange(0, GROUP), tl.arange(0, BLOCK // GROUP), (tl.load(row) + GROUP - 1) // GROUP
-    inside, has_scale = tl.arange(0, BLOCK) < count, groups * GROUP < count
-    masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
-    firsts = pointers(row, start, 2, tl.int8, BLOCK, ALIGNED)
-    seconds = pointers(row, start + all_groups * GROUP, 2, tl.uint8, BLOCK, ALIGNED)
-    scales = pointers(row, start // GROUP + all_groups * GROUP, 2, tl.int16, BLOCK // GROUP, False)
-    master = tl.load(masters, mask=inside)
-    grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
-    exp_avg = decoded(tl.load(firsts, mask=inside, other=0), tl.load(scales, mask=has_scale), 127, GROUP)
-    exp_avg_sq = decoded(
-        tl.load(seconds, mask=inside, other=0), tl.load(scales + all_groups, mask=has_scale), 255, GROUP
-    )
-    if DECOUPLED:
-        master *= tl.load(constants + 8)
-    else:
-        grad += tl.load(constants + 7) * master
-    # What lies beyond the piece must have no part in a scale.
-    exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, tl.where(inside, grad, 0.0), constants)
-    master -= tl.load(constants + 6) * adam_direction(exp_avg, exp_avg_sq, constants)
-    first, first_scale = encoded(exp_avg, tl.load(dither + places), 0, 127)
-    second, second_scale = encoded(exp_avg_sq, tl.load(dither + GROUP + places), 1, 255)
-    tl.store(masters, master, mask=inside)
-    tl.store(firsts, tl.where(exp_avg < 0, -first, first).to(tl.int8), mask=inside)
-    tl.store(seconds, second.to(tl.uint8), mask=inside)
-    # Several threads may read one scale, and none may find it replaced already.
-    tl.debug_barrier()
-    tl.store(scales, first_scale, mask=has_scale)
-    tl.store(scales + all_groups, second_scale, mask=has_scale)
-    if not WEIGHT.is_fp32():
-        tl.store(pointers(row, start, 3, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
-
-
-def _example(
-    sampler: Sampler, dtype: torch.dtype
-) -> tuple[Pieces, Pieces, Pieces, Pieces | None, AdamHyperparams, bool, Tensor, Tensor]:
+def _example(sampler: Sampler, dtype: torch.dtype) -> tuple[_Operands, bool, Tensor, Tensor]:
     """With these betas the new moments are exact in fp32, so both paths must arrive at the same codes."""
     masters, grads, exp_avgs, exp_avg_sqs, weights, _ = example_operands(sampler, dtype)
     moments = [Int8Moments(len(master), sampler.device) for master in masters]
@@ -205,7 +179,7 @@ def _example(
         each.write(True, second)
     settings = AdamHyperparams(3.0, 0.1, 0.5, 0.75, 0.01, 0.3)
     packed = [each.data for each in moments]
-    return masters, grads, packed, weights, settings, True, sampler.scalar(0.5), sampler.scalar(0)
+    return _Operands(masters, grads, packed, weights, settings), True, sampler.scalar(0.5), sampler.scalar(0)
 
 
 _KERNEL = Kernel("adamw_int8", _with_torch, _with_triton, _example)

@@ -26,7 +26,7 @@ from lightning_shard.kernels.host import upload
 from lightning_shard.kernels.language import jit, narrow, tl, triton_dtype, widen
 from lightning_shard.kernels.norms import sums_of_squares
 from lightning_shard.kernels.slices import batches, joined, on_host
-from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_by_piece
+from lightning_shard.kernels.tables import BLOCK, WARPS, lanes, locate, pointers, sum_by_piece
 
 
 @torch.no_grad()
@@ -163,41 +163,23 @@ def _moments_kernel(
     constants += piece * 9
     factor = tl.load(grad_factor).to(tl.float32)
     out = partial_sums + tl.program_id(0).to(tl.int64) * 2
-    if tl.load(skip) == 0:
-        if whole:
-            _moments_block(row, start, BLOCK, constants, factor, out, GRAD, NORM, BLOCK, True)
-        else:
-            _moments_block(row, start, count, constants, factor, out, GRAD, NORM, BLOCK, False)
-
-
-@jit
-def _moments_block(
-    row: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    constants: tl.tensor,
-    factor: tl.tensor,
-    out: tl.tensor,
-    GRAD: tl.constexpr,
-    NORM: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    inside = tl.arange(0, BLOCK) < count
-    masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
-    exp_avgs = pointers(row, start, 2, tl.float32, BLOCK, ALIGNED)
-    exp_avg_sqs = pointers(row, start, 3, tl.float32, BLOCK, ALIGNED)
-    grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
-    exp_avg = tl.load(exp_avgs, mask=inside)
-    exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
-    master = tl.load(masters, mask=inside)
-    exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, grad, constants)
-    tl.store(exp_avgs, exp_avg, mask=inside)
-    tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
-    direction = adam_direction(exp_avg, exp_avg_sq, constants) + tl.load(constants + 7) * master
-    measured = widen(narrow(master, NORM))
-    tl.store(out, tl.sum(tl.where(inside, measured * measured, 0.0), axis=0))
-    tl.store(out + 1, tl.sum(tl.where(inside, direction * direction, 0.0), axis=0))
+    for ALIGNED in tl.static_range(2):
+        if (whole == ALIGNED) & (tl.load(skip) == 0):
+            inside = lanes(count, BLOCK, ALIGNED)
+            masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+            exp_avgs = pointers(row, start, 2, tl.float32, BLOCK, ALIGNED)
+            exp_avg_sqs = pointers(row, start, 3, tl.float32, BLOCK, ALIGNED)
+            grad = widen(tl.load(pointers(row, start, 1, GRAD, BLOCK, ALIGNED), mask=inside)) * factor
+            exp_avg = tl.load(exp_avgs, mask=inside)
+            exp_avg_sq = tl.load(exp_avg_sqs, mask=inside)
+            master = tl.load(masters, mask=inside)
+            exp_avg, exp_avg_sq = next_moments(exp_avg, exp_avg_sq, grad, constants)
+            tl.store(exp_avgs, exp_avg, mask=inside)
+            tl.store(exp_avg_sqs, exp_avg_sq, mask=inside)
+            direction = adam_direction(exp_avg, exp_avg_sq, constants) + tl.load(constants + 7) * master
+            measured = widen(narrow(master, NORM))
+            tl.store(out, tl.sum(tl.where(inside, measured * measured, 0.0), axis=0))
+            tl.store(out + 1, tl.sum(tl.where(inside, direction * direction, 0.0), axis=0))
 
 
 def _apply_with_triton(operands: Operands, ratios: Tensor, skip: Tensor) -> None:
@@ -220,33 +202,17 @@ def _apply_kernel(
     piece, row, start, count, whole = locate(rows, owners, BLOCK)
     constants += piece * 9
     rate = tl.load(constants + 6) * tl.load(ratios + piece)
-    if tl.load(skip) == 0:
-        if whole:
-            _apply_block(row, start, BLOCK, constants, rate, WEIGHT, BLOCK, True)
-        else:
-            _apply_block(row, start, count, constants, rate, WEIGHT, BLOCK, False)
-
-
-@jit
-def _apply_block(
-    row: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    constants: tl.tensor,
-    rate: tl.tensor,
-    WEIGHT: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    inside = tl.arange(0, BLOCK) < count
-    masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
-    master = tl.load(masters, mask=inside)
-    exp_avg = tl.load(pointers(row, start, 2, tl.float32, BLOCK, ALIGNED), mask=inside)
-    exp_avg_sq = tl.load(pointers(row, start, 3, tl.float32, BLOCK, ALIGNED), mask=inside)
-    master -= rate * (adam_direction(exp_avg, exp_avg_sq, constants) + tl.load(constants + 7) * master)
-    tl.store(masters, master, mask=inside)
-    if not WEIGHT.is_fp32():
-        tl.store(pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
+    for ALIGNED in tl.static_range(2):
+        if (whole == ALIGNED) & (tl.load(skip) == 0):
+            inside = lanes(count, BLOCK, ALIGNED)
+            masters = pointers(row, start, 0, tl.float32, BLOCK, ALIGNED)
+            master = tl.load(masters, mask=inside)
+            exp_avg = tl.load(pointers(row, start, 2, tl.float32, BLOCK, ALIGNED), mask=inside)
+            exp_avg_sq = tl.load(pointers(row, start, 3, tl.float32, BLOCK, ALIGNED), mask=inside)
+            master -= rate * (adam_direction(exp_avg, exp_avg_sq, constants) + tl.load(constants + 7) * master)
+            tl.store(masters, master, mask=inside)
+            if not WEIGHT.is_fp32():
+                tl.store(pointers(row, start, 4, WEIGHT, BLOCK, ALIGNED), narrow(master, WEIGHT), mask=inside)
 
 
 def _moments_example(sampler: Sampler, dtype: torch.dtype) -> tuple[Operands, Tensor, Tensor, torch.dtype]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_shard.kernels.dispatch import Kernel, Sampler
 from lightning_shard.kernels.language import jit, tl, triton_dtype, widen
 from lightning_shard.kernels.slices import HOST_SLICE, on_host
-from lightning_shard.kernels.tables import BLOCK, WARPS, locate, pointers, sum_by_piece, table_of
+from lightning_shard.kernels.tables import BLOCK, WARPS, lanes, locate, pointers, sum_by_piece, table_of
 
 # torch's CPU norm adds up in a few fp32 lanes, so its error grows with the length: about 1e-6 at worst for this one.
 _ROW = 1024
@@ -93,19 +93,14 @@ def _norms_kernel(
     rows: tl.tensor, owners: tl.tensor, partial_sums: tl.tensor, DTYPE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     _, row, start, count, whole = locate(rows, owners, BLOCK)
-    if whole:
-        _norms_block(pointers(row, start, 0, DTYPE, BLOCK, True), BLOCK, partial_sums, BLOCK)
-    else:
-        _norms_block(pointers(row, start, 0, DTYPE, BLOCK, False), count, partial_sums, BLOCK)
-
-
-@jit
-def _norms_block(piece: tl.tensor, count: tl.tensor, partial_sums: tl.tensor, BLOCK: tl.constexpr) -> None:
-    values = widen(tl.load(piece, mask=tl.arange(0, BLOCK) < count, other=0.0))
-    exponent_is_full = (values.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
-    out = partial_sums + tl.program_id(0).to(tl.int64) * 2
-    tl.store(out, tl.sum(values * values, axis=0))
-    tl.store(out + 1, tl.sum(exponent_is_full.to(tl.float32), axis=0))
+    for ALIGNED in tl.static_range(2):
+        if whole == ALIGNED:
+            piece = pointers(row, start, 0, DTYPE, BLOCK, ALIGNED)
+            values = widen(tl.load(piece, mask=lanes(count, BLOCK, ALIGNED), other=0.0))
+            exponent_is_full = (values.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
+            out = partial_sums + tl.program_id(0).to(tl.int64) * 2
+            tl.store(out, tl.sum(values * values, axis=0))
+            tl.store(out + 1, tl.sum(exponent_is_full.to(tl.float32), axis=0))
 
 
 def _example(sampler: Sampler, dtype: torch.dtype) -> tuple[list[Tensor]]:

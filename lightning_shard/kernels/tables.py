@@ -2,6 +2,9 @@
 
 Each piece is cut into blocks, and each block gets one Triton program. `owners` gives a block's piece, and `rows` holds
 eight 64-bit integers a piece: its size, its first block, whether it is aligned, and the addresses of its operands.
+
+Triton uses wide loads only where it can prove that a block is whole and aligned. So a kernel's body stands in
+`for ALIGNED in tl.static_range(2)`, which compiles it twice, and each program runs the form that suits its block.
 """
 
 from __future__ import annotations
@@ -100,16 +103,19 @@ def _blocks_of(sizes: tuple[int, ...], device: torch.device, stream: int | None)
 
 @jit
 def locate(rows: tl.tensor, owners: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """This program's piece, its row, the block's start and length in it, and whether the block is whole and aligned.
-
-    A kernel branches on the last, since Triton uses wide loads only where it can prove both.
-    """
+    """This program's piece, its row, the block's start and length in it, and whether the block is whole and aligned."""
     block = tl.program_id(0).to(tl.int64)
     piece = tl.load(owners + block).to(tl.int64)
     row = rows + piece * 8
     start = (block - tl.load(row + 1)) * BLOCK
     count = tl.minimum(tl.load(row) - start, BLOCK).to(tl.int32)
     return piece, row, start, count, (count == BLOCK) & (tl.load(row + 2) != 0)
+
+
+@jit
+def lanes(count: tl.tensor, BLOCK: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """The mask of a block's elements. For a whole block it is a constant, which the compiler drops."""
+    return tl.arange(0, BLOCK) < (BLOCK if ALIGNED else count)
 
 
 @jit
