@@ -138,6 +138,12 @@ def trainer_of(module: LightningModule | None) -> Trainer | None:
     return None if module is None else module._trainer
 
 
+def strategy_name(trainer: Trainer) -> str | None:
+    """None if the Trainer was given an instance."""
+    given = trainer._accelerator_connector._strategy_flag
+    return given if isinstance(given, str) else None
+
+
 def offer_base_io(io: CheckpointIO, base: CheckpointIO) -> None:
     """A wrapper such as `AsyncCheckpointIO` takes `base`, unless it was given one."""
     if isinstance(io, counterpart(_WrappingCheckpointIO, io)):

@@ -30,7 +30,7 @@ from lightning_shard.engine.update.shard import optimizer_shard_of
 from lightning_shard.engine.update.state import move_to_host
 from lightning_shard.hub import tensor_parallel
 from lightning_shard.meta_init.materializer import recording
-from lightning_shard.plugin import host_copies, lightning_private, report
+from lightning_shard.plugin import lightning_private, report
 from lightning_shard.plugin.averaging import shard_averages, start_averages
 from lightning_shard.plugin.checkpoint_io import StreamingCheckpointIO
 from lightning_shard.plugin.checkpointing import TrainerCheckpointing
@@ -39,6 +39,7 @@ from lightning_shard.plugin.namespaces import counterpart, is_a
 from lightning_shard.plugin.precision import GroupShardedPrecision
 from lightning_shard.plugin.profiler_rows import add_rows
 from lightning_shard.plugin.run_hooks import RunHooks
+from lightning_shard.plugin.scvi_tools import refuse_a_name_under_scvi
 
 _STILL_USABLE = (
     "All ranks can still call, save and train it together; lightning_shard.full_state_dict(model) gives its weights."
@@ -51,7 +52,6 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     engine: Engine | None = None
     _hooks: RunHooks | None = None
     _buffers_due = False
-    _left_on_host: frozenset[str] = frozenset()  # by `configure_optimizers`
     _kept_masters: KeptMasters | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,6 +77,7 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     def setup_environment(self) -> None:
         super().setup_environment()
         if (trainer := lightning_private.trainer_of(self.lightning_module)) is not None:
+            refuse_a_name_under_scvi(trainer)
             shard_averages(trainer, self._form, self._undo)
         if self.tensor_parallel_size > 1 or counterpart(is_overridden, self)("configure_model", self._module):
             self._make_device_mesh()
@@ -124,14 +125,6 @@ class TrainerStrategyMixin(TrainerCheckpointing):
         start_averages(trainer)
 
     @override
-    def setup_optimizers(self, trainer: Trainer) -> None:
-        if self.root_device.type == "cpu":
-            return super().setup_optimizers(trainer)
-        before = host_copies.attributes_on_host(self._module)
-        super().setup_optimizers(trainer)
-        self._left_on_host = frozenset(host_copies.attributes_on_host(self._module) - before)
-
-    @override
     def model_to_device(self) -> None:
         if engine_of(self._module) is None:
             super().model_to_device()
@@ -168,8 +161,6 @@ class TrainerStrategyMixin(TrainerCheckpointing):
     def on_exception(self, exception: BaseException) -> None:
         if self._hooks is not None:
             self._hooks.fail(exception)
-            if self._left_on_host and isinstance(exception, RuntimeError):
-                host_copies.hint_after_failure(self._module, self._left_on_host)
         elif self.control is not None:
             self.control.network.fail_with(exception)
 

@@ -1,9 +1,7 @@
 """What goes wrong only when the host is not the device."""
 
 import copy
-import logging
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -42,11 +40,9 @@ class WithTeacher(Module):
         super().__init__()
         self.moves_it = moves_it
         self.teachers = []
-        self.samples = batches(1)
 
     def configure_optimizers(self):
         self.teachers.append(copy.deepcopy(self.net).to(self.device if self.moves_it else None))
-        self.trained = list(self.parameters())
         return super().configure_optimizers()
 
     def training_step(self, data, index):
@@ -54,20 +50,12 @@ class WithTeacher(Module):
         raise RuntimeError("another error")
 
 
-def error_and_log_of_a_fit(moves_it):
-    with pytest.raises(RuntimeError) as raised, mock.patch.object(logging.Logger, "warning") as log:
+def error_of_a_fit(moves_it):
+    with pytest.raises(RuntimeError) as raised:
         trainer(strategy(2), accelerator="cuda").fit(WithTeacher(moves_it), loader(batches(1)))
-    return str(raised.value), " ".join(str(call.args) for call in log.call_args_list)
+    return str(raised.value)
 
 
-def test_a_copy_that_configure_optimizers_leaves_on_the_host_gets_a_hint():
-    ((error, log),) = ranks.run_simulated(1, error_and_log_of_a_fit, moves_it=False)
-    assert error.startswith("Expected all tensors to be on the same device") and "configure_optimizers" not in error
-    assert "self.teachers" in log and ".to(self.device)" in log
-    assert "self.samples" not in log and "self.trained" not in log
-
-
-def test_the_hints_remedy_works_and_other_errors_get_no_hint():
-    ((error, log),) = ranks.run_simulated(1, error_and_log_of_a_fit, moves_it=True)
-    assert error == "another error"
-    assert "configure_optimizers" not in log
+def test_a_copy_from_configure_optimizers_is_on_the_host_until_it_is_moved():
+    assert "on the same device" in ranks.run_simulated(1, error_of_a_fit, moves_it=False)[0]
+    assert ranks.run_simulated(1, error_of_a_fit, moves_it=True)[0] == "another error"

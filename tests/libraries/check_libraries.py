@@ -121,7 +121,6 @@ def test_every_stage_equals_ddp_and_bf16_follows_it(library):
 
 
 @on_ranks(2)
-def test_scvi_tools_draws_other_batches_under_our_names():
-    """When this fails, the compatibility page can drop its advice."""
-    by_class = train_scvi(lightning_shard.GroupShardedStrategy(dtype="bf16"))
-    assert not torch.equal(flat(train_scvi("group_sharded_bf16")), flat(by_class))
+def test_scvi_tools_is_refused_a_name():
+    with pytest.raises(ValueError, match="Pass an instance"):
+        train_scvi("group_sharded_bf16")

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import lightning.pytorch
@@ -14,7 +15,7 @@ import lightning_shard
 from lightning_shard.plugin import registry
 from tests import ranks
 from tests.plugin import habits
-from tests.training import strategy
+from tests.training import Module, batches, loader, strategy
 
 
 def other_classes():
@@ -73,6 +74,21 @@ def test_a_class_of_the_wrong_namespace_is_told_the_right_path():
             trainer(accelerator="cpu", strategy="group_sharded_bf16", plugins=[wrong.GroupShardedPrecision()])
         with pytest.raises(ValueError, match=path):
             right.GroupShardedStrategy(precision_plugin=wrong.GroupShardedPrecision())
+
+
+def check_scvi_needs_an_instance():
+    """tests/libraries has the same with scvi-tools itself."""
+    theirs = type("Trainer", (lightning.Trainer,), {})
+    options = {"accelerator": "cpu", "devices": 2, "barebones": True, "max_steps": 1}
+    with mock.patch.dict(sys.modules, {"scvi.train": SimpleNamespace(Trainer=theirs)}):
+        for kind, chosen in [(theirs, strategy(2)), (lightning.Trainer, "group_sharded_bf16")]:
+            kind(strategy=chosen, **options).fit(Module(), loader(batches(1)))
+        with pytest.raises(ValueError, match="Pass an instance"):
+            theirs(strategy="group_sharded_bf16", **options).fit(Module(), loader(batches(1)))
+
+
+def test_scvi_tools_needs_an_instance():
+    ranks.run(2, check_scvi_needs_an_instance)
 
 
 def check_checkpoints_move():
