@@ -15,9 +15,14 @@ from lightning_shard.engine.plan.settings import DTYPES, StateDtype
 from lightning_shard.planner import fine_tuning, limits
 from lightning_shard.planner.models import model_of_config
 from lightning_shard.planner.planning import plan
-from lightning_shard.planner.quantities import looks_like_count, memory_sizes
+from lightning_shard.planner.quantities import looks_like_count
 
 MOMENTS = {"adamw": 2, "adam": 2, "lamb": 2, "muon": 2, "sgd-momentum": 1, "sgd": 0}  # beside Muon, AdamW's
+_PASSED_ON = (  # to `plan`, under their own names
+    *("devices", "memory", "host_memory", "reserve", "dtype", "state_dtype", "accumulate_grad_batches"),
+    *("activation_checkpointing", "activation_offload", "chunk_loss"),
+    *("tensor_parallel_size", "context_parallel_size", "expert_parallel_size"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,25 +53,9 @@ def run(args: argparse.Namespace) -> int:
     _check_arguments(args)
     with contextlib.redirect_stdout(sys.stderr):  # what transformers prints must not spoil the JSON
         model, batch, notes = (args.model, None, []) if _is_count(args.model) else _from_config(args)
-        result = plan(
-            model,
-            args.devices,
-            args.memory,
-            host_memory=args.host_memory,
-            reserve=args.reserve,
-            dtype=args.dtype,
-            moments=MOMENTS[args.optimizer],
-            muon=args.optimizer == "muon",
-            tensor_parallel_size=args.tensor_parallel_size,
-            state_dtype=args.state_dtype,
-            example_input=batch,
-            activation_checkpointing=args.activation_checkpointing,
-            chunk_loss=args.chunk_loss,
-            activation_offload=args.activation_offload,
-            context_parallel_size=args.context_parallel_size,
-            expert_parallel_size=args.expert_parallel_size,
-            accumulate_grad_batches=args.accumulate_grad_batches,
-        )
+        options = {name: getattr(args, name) for name in _PASSED_ON}
+        muon = args.optimizer == "muon"
+        result = plan(model, moments=MOMENTS[args.optimizer], muon=muon, example_input=batch, **options)
     result = replace(result, notes=(*notes, *result.notes))
     print(json.dumps(result.as_dict(), indent=2) if args.json else result)
     return 0
@@ -78,42 +67,21 @@ def _is_count(model: str) -> bool:
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
-    """Refuses what it can before a model is built, and names the flags in place of `plan`'s arguments."""
-    for name, most in (
-        ("devices", limits.DEVICES),
-        ("tensor_parallel_size", limits.DEVICES),
-        ("context_parallel_size", limits.DEVICES),
-        ("expert_parallel_size", limits.DEVICES),
-        ("batch_size", limits.BATCH_SIZE),
-        ("sequence_length", limits.SEQUENCE_LENGTH),
-        ("accumulate_grad_batches", limits.BATCH_SIZE),
-        ("lora_rank", limits.LORA_RANK),
-    ):
+    """Those that `plan` does not take. It checks the others."""
+    sizes = {"batch_size": limits.BATCH_SIZE, "sequence_length": limits.SEQUENCE_LENGTH, "lora_rank": limits.LORA_RANK}
+    for name, most in sizes.items():
         if getattr(args, name) is not None:
-            limits.require_within(_flag(name), getattr(args, name), most)
+            limits.require_within(f"--{name.replace('_', '-')}", getattr(args, name), most)
     if (args.batch_size or 1) * (args.sequence_length or 1) > limits.TOKENS:
         raise ValueError(f"The batch has more than {limits.TOKENS:,} tokens. --batch-size is that of one device.")
-    memory_sizes(args.memory, args.host_memory, args.reserve, _flag)
     if args.state_dtype == "int8" and args.optimizer not in ("adam", "adamw"):
         raise ValueError(f"--state-dtype int8 is for adam and adamw, not for {args.optimizer}.")
     if args.tensor_parallel_size > 1 and (args.lora_rank or _is_count(args.model)):
         raise ValueError("--tensor-parallel-size needs a config.json, and cannot be planned with LoRA.")
     if args.quantize and not args.lora_rank:
         raise ValueError("Quantised weights cannot be trained, so --quantize needs --lora-rank too.")
-    has_batch = args.batch_size or args.sequence_length
-    of_a_step = [
-        name for name in ("activation_checkpointing", "chunk_loss", "activation_offload") if getattr(args, name)
-    ]
-    of_a_step += [name for name in ("accumulate_grad_batches", "context_parallel_size") if getattr(args, name) > 1]
-    if of_a_step and not has_batch:
-        flag = _flag(of_a_step[0])
-        raise ValueError(f"{flag} changes a step's peak, which needs --batch-size and --sequence-length too.")
-    if (has_batch or args.lora_rank) and _is_count(args.model):
+    if (args.batch_size or args.sequence_length or args.lora_rank) and _is_count(args.model):
         raise ValueError("A batch or LoRA needs the model's layers. Give its config.json, not a parameter count.")
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _from_config(args: argparse.Namespace) -> tuple[Any, Any, list[str]]:

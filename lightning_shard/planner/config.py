@@ -1,4 +1,4 @@
-"""Reads a Hugging Face config.json, and refuses sizes that no model has. transformers checks few of them."""
+"""Reads a Hugging Face config.json, and refuses counts that no model has, which would take hours to build."""
 
 from __future__ import annotations
 
@@ -12,22 +12,7 @@ from lightning_shard.planner import limits
 _LARGEST_FILE = 2**24
 _DEEPEST = 8  # configs within configs
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers")
-_WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")
-_INNER_WIDTHS = ("intermediate_size", "n_inner", "d_ff", "ffn_dim")
-_OTHER_SIZES = (
-    "vocab_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "n_head",
-    "n_heads",
-    "num_heads",
-    "head_dim",
-)
-_LIMITS = {
-    **dict.fromkeys(_DEPTHS, limits.LAYERS),
-    **dict.fromkeys((*_WIDTHS, *_INNER_WIDTHS, *_OTHER_SIZES), limits.WIDTH),
-    "num_labels": limits.LABELS,
-}
+_LIMITS = {**dict.fromkeys(_DEPTHS, limits.LAYERS), "num_labels": limits.LABELS}
 # Other counts of layers, for which 0 or -1 may mean "none" or "all".
 _OTHER_DEPTHS = re.compile(r"(^|_)(layers|depths?)$")
 
@@ -81,13 +66,7 @@ def _check_sizes(fields: dict[str, Any], path: tuple[str, ...]) -> None:
         for size in value if isinstance(value, list) else [value]:
             if key in _LIMITS and size is not None and not isinstance(size, list):
                 # An optional part, such as a vision tower, may be given no layers. Some models have no labels.
-                least = 0 if path or key in ("num_labels", "head_dim") else 1
+                least = 0 if path or key == "num_labels" else 1
                 limits.require_within(".".join((*path, key)), size, _LIMITS[key], least)
             elif type(size) is int and size > limits.LAYERS and _OTHER_DEPTHS.search(key):
                 limits.require_within(".".join((*path, key)), size, limits.LAYERS)
-    depth, width, inner = (_first_size(fields, keys) for keys in (_DEPTHS, _WIDTHS, _INNER_WIDTHS))
-    limits.require_parameters(2 * depth * width * (width + inner), "it")  # no transformer of these sizes has fewer
-
-
-def _first_size(fields: dict[str, Any], keys: tuple[str, ...]) -> int:
-    return next((fields[key] for key in keys if type(fields.get(key)) is int), 0)

@@ -8,7 +8,6 @@ LAYERS = 2048
 BATCH_SIZE = 2**20
 SEQUENCE_LENGTH = 2**24
 TOKENS = 2**30  # in one batch
-WIDTH = 2**24  # of a layer or a vocabulary
 LABELS = 2**17  # transformers makes a name for each
 LORA_RANK = 2**16
 MODULES = 200_000

@@ -23,13 +23,12 @@ from lightning_shard.planner import limits, long_sequences
 from lightning_shard.planner.candidates import Replicated, Sharded, Training
 from lightning_shard.planner.example import Example, LossFunction
 from lightning_shard.planner.models import block_classes, model_of_size, one_tensor_parallel_part
-from lightning_shard.planner.quantities import memory_sizes, parameter_count
+from lightning_shard.planner.quantities import byte_count, parameter_count
 from lightning_shard.planner.result import MOST_DEVICES, Option, Plan
 from lightning_shard.planner.stand_ins import parameters_in
 from lightning_shard.planner.timeline import DeviceType, Recorder
 
-_SETTINGS = {  # the stage, and whether it offloads
-    "DDP": None,
+_SHARDED = {  # the stage, and whether it offloads
     "stage 1": (1, False),
     "stage 2": (2, False),
     "stage 3": (3, False),
@@ -44,6 +43,7 @@ _SHARE_KEPT_FREE = 0.1
 _LAYOUT_OPTIONS = (
     *("level", "master_grad", "promote", "keep_fp32"),
     *("bucket_size", "unit_classes", "replicated_classes", "persist_below", "state_dtype"),
+    *("activation_offload", "context_parallel_size", "expert_parallel_size"),
 )
 _ASSUMED_LOSS = "The model returns no loss, so its output is taken for the logits of a cross-entropy in fp32."
 _RECURRENT = "cuDNN does not say what an RNN keeps for backward, so the peak may be off by more than a tenth."
@@ -65,9 +65,6 @@ def plan(
     loss_fn: LossFunction | None = None,
     activation_checkpointing: Sequence[Selector] | bool = (),
     chunk_loss: bool = False,
-    activation_offload: bool = False,
-    context_parallel_size: int = 1,
-    expert_parallel_size: int = 1,
     accumulate_grad_batches: int = 1,
     device_type: DeviceType = "cuda",
     **options: Any,
@@ -89,53 +86,52 @@ def plan(
         loss_fn: Is called in their place, as `loss_fn(model, batch)`. An output that holds no loss is taken for logits.
         activation_checkpointing: As for the strategy, or True for the blocks that the model repeats.
         chunk_loss: Plans as if `chunk_loss(model)` had been called.
-        activation_offload: As for the strategy.
-        context_parallel_size: As for the strategy. `example_input` is then the whole batch of one group.
-        expert_parallel_size: As for the strategy, with tokens spread evenly. It applies to the rows of stage 3.
         accumulate_grad_batches: As for the Trainer. Above 1, gradients are held while activations peak.
         device_type: Whose autocast rules and kernels to plan for. No device is used.
-        options: Those of `GroupShardedStrategy` and `GroupShardedPrecision` that change the layout.
+        options: Those of `GroupShardedStrategy` and `GroupShardedPrecision` that change what a rank holds. With
+            `context_parallel_size`, `example_input` is the whole batch of one group. `expert_parallel_size` applies
+            to the rows of stage 3, with tokens spread evenly.
     """
     limits.require_within("devices", devices, limits.DEVICES)
-    require_count("accumulate_grad_batches", accumulate_grad_batches, 1)
+    limits.require_within("tensor_parallel_size", tensor_parallel_size, limits.DEVICES)
+    limits.require_within("accumulate_grad_batches", accumulate_grad_batches, limits.BATCH_SIZE)
     require_choice("device_type", device_type, ("cuda", "cpu"))
     require_count("moments", moments, 0)
-    require_count("tensor_parallel_size", tensor_parallel_size, 1)
-    device_limit, host_limit, reserved = memory_sizes(memory, host_memory, reserve)
+    room = _Room.of(memory, host_memory, reserve)
     if unknown := [name for name in options if name not in _LAYOUT_OPTIONS]:
         raise TypeError(
             f"plan() takes no {unknown[0]}. Of the strategy's options it takes: {', '.join(_LAYOUT_OPTIONS)}."
         )
-    base = settings_from({"dtype": dtype, **options}, "plan")
+    if example_input is not None and not isinstance(model, nn.Module):
+        raise ValueError("An example_input needs the model, not its size. Build it under `torch.device('meta')`.")
+    example = None if example_input is None else Example(example_input, loss_fn)
+    of_a_step = {
+        "loss_fn": loss_fn,
+        "activation_checkpointing": activation_checkpointing,
+        "activation_offload": options.get("activation_offload"),
+        "chunk_loss": chunk_loss,
+        "context_parallel_size": options.get("context_parallel_size", 1) != 1,
+        "accumulate_grad_batches": accumulate_grad_batches > 1,
+        "device_type": device_type != "cuda",
+    }
+    if example is None and (given := next(filter(of_a_step.get, of_a_step), None)):
+        raise ValueError(
+            f"{given} changes a step's peak, so it needs an example_input too. The command needs --batch-size and "
+            "--sequence-length."
+        )
+    module = _checked(model if isinstance(model, nn.Module) else model_of_size(parameter_count(model)))
+    recomputed = _recomputed(module, activation_checkpointing)
+    base = settings_from({"dtype": dtype, "activation_checkpointing": recomputed, **options}, "plan")
     if base.state_dtype == "int8" and (moments != 2 or muon):
         raise ValueError("state_dtype='int8' is for Adam and AdamW alone, which have 2 moments.")
     if muon and tensor_parallel_size > 1:
         raise ValueError("Muon needs whole matrices, which tensor parallelism splits. Leave one of them out.")
-    example = None if example_input is None else Example(example_input, loss_fn)
-    if example is None and (
-        loss_fn or activation_checkpointing or accumulate_grad_batches > 1 or device_type != "cuda"
-    ):
-        raise ValueError(
-            "loss_fn, activation_checkpointing, accumulate_grad_batches and device_type change a step's peak, which "
-            "needs an example_input too."
-        )
-    if example is None and (chunk_loss or activation_offload or context_parallel_size != 1):
-        raise ValueError("chunk_loss, activation_offload and context_parallel_size need an example_input too.")
-    if example is not None and not isinstance(model, nn.Module):
-        raise ValueError("An example_input needs the model, not its size. Build it under `torch.device('meta')`.")
-    module = _checked(model if isinstance(model, nn.Module) else model_of_size(parameter_count(model)))
-    base = replace(base, activation_checkpointing=_recomputed(module, activation_checkpointing))
-    sizes = {"context_parallel_size": context_parallel_size, "expert_parallel_size": expert_parallel_size}
-    base = replace(base, activation_offload=activation_offload, **sizes)  # type: ignore[arg-type]
-    if tensor_parallel_size > 1 and (chunk_loss or max(sizes.values()) > 1):
+    if tensor_parallel_size > 1 and (chunk_loss or base.context_parallel_size > 1 or base.expert_parallel_size > 1):
         raise ValueError(
             "Tensor parallelism works with none of chunk_loss, context_parallel_size and expert_parallel_size."
         )
     long_sequences.require_possible(module, base, chunk_loss, devices)
-    if device_limit is not None and reserve == 0:
-        reserved = int(_SHARE_KEPT_FREE * device_limit)
-    room = None if device_limit is None else _Room(device_limit - reserved, host_limit)
-    host_notes, extra_options = _host_advice(module, moments, host_limit or device_limit)
+    host_notes, extra_options = _host_advice(module, moments, None if room is None else room.host or room.memory)
     part = module
     if tensor_parallel_size > 1:
         part = one_tensor_parallel_part(module, tensor_parallel_size)
@@ -143,18 +139,14 @@ def plan(
     training = Training(moments, muon, accumulate_grad_batches, extra_options, chunk_loss or is_chunked(module))
 
     judge = _Judge(part, base, training, example, device_type, room, devices)
-    table, best = judge.options(devices)
+    table, best = judge.options()
     too_few = room is not None and (best is None or best.offload)
     with_checkpointing = None
-    if too_few and example is not None and not base.activation_checkpointing and (blocks := block_classes(module)):
-        recomputing = replace(base, activation_checkpointing=blocks)
-        with_checkpointing = _Judge(part, recomputing, training, example, device_type, room, devices).fastest(devices)
-        # A second forward pass costs less than the host's bus and an update on the CPU.
-        if best is not None and with_checkpointing is not None and with_checkpointing.offload:
-            with_checkpointing = None
     for_long_sequences = None
-    if too_few and example is not None and tensor_parallel_size == 1:
-        for_long_sequences = judge.with_fewer_activations(module, base, with_checkpointing or best)
+    if too_few and example is not None:
+        with_checkpointing = judge.with_checkpointing(best)
+        if tensor_parallel_size == 1:
+            for_long_sequences = judge.with_fewer_activations(with_checkpointing or best)
     has_rnn = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     notes = {
         _ASSUMED_LOSS: example is not None and example.assumes_loss,
@@ -166,13 +158,13 @@ def plan(
         trainable_parameters=sum(param.numel() for param in module.parameters() if param.requires_grad),
         dtype=dtype,
         devices=devices,
-        memory=device_limit,
-        host_memory=host_limit,
-        reserve=reserved,
+        memory=None if room is None else room.memory,
+        host_memory=None if room is None else room.host,
+        reserve=0 if room is None else room.memory - room.device,
         options=table,
         recommended=with_checkpointing or best,
-        fewest_devices=judge.fewest_devices(devices, offload=False) if too_few else None,
-        fewest_devices_with_offload=judge.fewest_devices(devices, offload=True) if too_few and best is None else None,
+        fewest_devices=judge.fewest_devices(offload=False) if too_few else None,
+        fewest_devices_with_offload=judge.fewest_devices(offload=True) if too_few and best is None else None,
         batch_shape=None if example is None else example.shape,
         with_checkpointing=with_checkpointing,
         for_long_sequences=for_long_sequences,
@@ -218,78 +210,95 @@ def _recomputed(module: nn.Module, given: Sequence[Selector] | bool) -> Sequence
 
 @dataclass(frozen=True)
 class _Room:
-    device: int
+    memory: int
+    device: int  # what the reserve leaves of `memory`
     host: int | None
 
+    @classmethod
+    def of(cls, memory: float | str | None, host_memory: float | str | None, reserve: float | str) -> _Room | None:
+        host = None if host_memory is None else byte_count("host_memory", host_memory)
+        reserved = byte_count("reserve", reserve)
+        if memory is None:
+            if reserved or host is not None:
+                raise ValueError("reserve and host_memory decide what fits, which needs a device's memory too.")
+            return None
+        whole = byte_count("memory", memory)
+        if reserved >= whole:
+            raise ValueError(f"memory={memory!r} leaves no room for the model, with {reserved:,} bytes reserved.")
+        return cls(whole, whole - (int(_SHARE_KEPT_FREE * whole) if reserve == 0 else reserved), host)
 
+
+@dataclass
 class _Judge:
     """Says of each setting what it needs, and whether that fits."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        base: Settings,
-        training: Training,
-        example: Example | None,
-        device_type: DeviceType,
-        room: _Room | None,
-        devices: int,
-    ) -> None:
-        self._again = partial(_Judge, module, example=example, device_type=device_type, room=room, devices=devices)
-        self._devices = devices
+    module: nn.Module
+    base: Settings
+    training: Training
+    example: Example | None
+    device_type: DeviceType
+    room: _Room | None
+    devices: int
+
+    def __post_init__(self) -> None:
+        module, base, training = self.module, self.base, self.training
         self._group = math.lcm(base.context_parallel_size, base.expert_parallel_size)
         gathering = replace(base, expert_parallel_size=1)  # only stage 3 keeps experts in place
-        self._room, self._example, self._on_cpu = room, example, device_type == "cpu"
-        self._candidates = {
-            name: Replicated(module, gathering, training)
-            if setting is None
-            else Sharded(
-                module, replace(base if setting[0] == 3 else gathering, stage=setting[0], offload=setting[1]), training
-            )
-            for name, setting in _SETTINGS.items()
-        }
-        if example is not None:
+        self._candidates: dict[str, Sharded] = {"DDP": Replicated(module, gathering, training)}
+        for name, (stage, offload) in _SHARDED.items():
+            settings = replace(base if stage == 3 else gathering, stage=stage, offload=offload)
+            self._candidates[name] = Sharded(module, settings, training)
+        if self.example is not None:
             select_modules("activation_checkpointing", module, base.activation_checkpointing)
             # One recording serves all stages: their dtypes are the same, and stage 3 has every kind of event.
             third = self._candidates["stage 3"]
             dtypes = [spec.key.dtype for spec in third.specs]
-            ours = Recorder(module, example, base, third.found, dtypes, device_type, training.chunks_loss, devices)
-            self._recorders = dict.fromkeys(_SETTINGS, ours) | {"DDP": replace(ours, dtypes=None)}
+            ours = Recorder(
+                module, self.example, base, third.found, dtypes, self.device_type, training.chunks_loss, self.devices
+            )
+            self._recorders = dict.fromkeys(_SHARDED, ours) | {"DDP": replace(ours, dtypes=None)}
             if base != gathering:
                 found = inspect_model(module, replace(gathering, stage=3))
-                lower = [name for name, setting in _SETTINGS.items() if setting is not None and setting[0] < 3]
+                lower = [name for name, (stage, _) in _SHARDED.items() if stage < 3]
                 self._recorders |= dict.fromkeys(lower, replace(ours, settings=gathering, found=found))
 
-    def options(self, devices: int) -> tuple[tuple[Option, ...], Option | None]:
+    def options(self) -> tuple[tuple[Option, ...], Option | None]:
         """All of them, and the fastest that fits."""
-        options = {name: self._option(name, devices) for name in _SETTINGS}
+        options = {name: self._option(name, self.devices) for name in self._candidates}
         best = next((name for name in self._by_speed() if options[name].fits), None)
-        if self._example is not None and self._room is not None:
+        if self.room is not None and self.example is not None:
             for name, option in options.items():
-                options[name] = replace(option, largest_batch=self._largest_batch(name, option, devices, name == best))
+                options[name] = replace(option, largest_batch=self._largest_batch(option, confirm=name == best))
         return tuple(options.values()), options.get(best or "")
 
-    def fastest(self, devices: int) -> Option | None:
-        name = next((name for name in self._by_speed() if self._fits(name, devices)), None)
+    def fastest(self) -> Option | None:
+        name = next((name for name in self._by_speed() if self._fits(name, self.devices)), None)
         if name is None:
             return None
-        option = self._option(name, devices)
-        return replace(option, largest_batch=self._largest_batch(name, option, devices, confirm=True))
+        option = self._option(name, self.devices)
+        return replace(option, largest_batch=self._largest_batch(option, confirm=True))
 
-    def with_fewer_activations(self, module: nn.Module, base: Settings, best: Option | None) -> Option | None:
+    def with_checkpointing(self, best: Option | None) -> Option | None:
+        """What fits if the blocks are recomputed. A second forward pass costs less than `best`'s offload."""
+        if self.base.activation_checkpointing or not (blocks := block_classes(self.module)):
+            return None
+        option = replace(self, base=replace(self.base, activation_checkpointing=blocks)).fastest()
+        return None if best and option and option.offload else option
+
+    def with_fewer_activations(self, best: Option | None) -> Option | None:
         """The first of the options for long sequences under which something fits that is faster than `best`."""
-        assert self._room is not None
-        least = self._candidates["stage 3, offload"]
-        if least.on(self._devices).device_bytes > self._room.device:
+        assert self.room is not None
+        base, training = self.base, self.training
+        if self._candidates["stage 3, offload"].on(self.devices).device_bytes > self.room.device:
             return None
         found = None
-        for settings, chunks in long_sequences.remedies(module, base, least.training.chunks_loss, self._devices):
-            added = ["chunk_loss(model)"] * (chunks and not least.training.chunks_loss)
+        for settings, chunks in long_sequences.remedies(self.module, base, training.chunks_loss, self.devices):
+            added = ["chunk_loss(model)"] * (chunks and not training.chunks_loss)
             added += [name for name, value in vars(settings).items() if value != getattr(base, name)]
             if best is not None and not best.offload and settings != base:
                 break
             try:
-                option = self._again(settings, replace(least.training, chunks_loss=chunks)).fastest(self._devices)
+                option = replace(self, base=settings, training=replace(training, chunks_loss=chunks)).fastest()
             except ValueError:  # the model's forward has refused one of them
                 break
             if option is not None and not (option.offload and (best or found)):
@@ -298,28 +307,29 @@ class _Judge:
                     break
         return found
 
-    def fewest_devices(self, too_few: int, offload: bool) -> int | None:
+    def fewest_devices(self, offload: bool) -> int | None:
         """Buckets grow with the ranks, so the very largest counts may not be enough again."""
-        names = [name for name, setting in _SETTINGS.items() if setting is not None and setting[1] == offload]
-        names = [name for name in names if name in self._by_speed()]
+        names = [name for name in self._by_speed() if name in _SHARDED and _SHARDED[name][1] == offload]
         size = self._group
-        groups = _first(
-            lambda count: any(self._fits(name, count * size) for name in names), too_few // size, MOST_DEVICES // size
-        )
+
+        def fits(groups: int) -> bool:
+            return any(self._fits(name, groups * size) for name in names)
+
+        groups = _first(fits, self.devices // size, MOST_DEVICES // size)
         return groups and groups * size
 
     def _by_speed(self) -> list[str]:
-        # DDP has no option that recomputes activations or splits layers, so there is nothing to paste for it.
-        settings = self._candidates["DDP"].settings
-        if self._candidates["stage 3"].settings.expert_parallel_size > 1:
+        if self.base.expert_parallel_size > 1:
             return ["stage 3", "stage 3, offload"]
-        is_split = "tensor_parallel_size" in self._candidates["DDP"].training.extra_options or self._group > 1
-        return [name for name in _FASTEST_FIRST if name != "DDP" or not (settings.activation_checkpointing or is_split)]
+        # DDP has no option that recomputes activations or splits layers, so there is nothing to paste for it.
+        is_split = "tensor_parallel_size" in self.training.extra_options or self._group > 1
+        suits_ddp = not (self.base.activation_checkpointing or is_split)
+        return [name for name in _FASTEST_FIRST if name != "DDP" or suits_ddp]
 
     def _fits(self, name: str, devices: int) -> bool:
         # Recording a step takes seconds, which DDP is spared where its state alone is too much.
-        assert self._room is not None
-        if name == "DDP" and self._candidates[name].on(devices).device_bytes > self._room.device:
+        assert self.room is not None
+        if name == "DDP" and self._candidates[name].on(devices).device_bytes > self.room.device:
             return False
         return bool(self._option(name, devices).fits)
 
@@ -327,24 +337,26 @@ class _Judge:
         candidate = self._candidates[name]
         option = candidate.on(devices)
         needed = option.device_bytes + option.working_bytes
-        if self._example is not None:
-            timeline = self._recorders[name].recorded(self._example.size)
-            needed = candidate.held(timeline, devices, self._on_cpu).peak_with(timeline)
+        if self.example is not None:
+            timeline = self._recorders[name].recorded(self.example.size)
+            needed = candidate.held(timeline, devices, self.device_type == "cpu").peak_with(timeline)
             option = replace(option, activation_bytes=round(timeline.before.max()), peak_bytes=needed)
             option = replace(option, host_bytes=option.host_bytes + round(timeline.on_host))
-        if self._room is None:
+        if self.room is None:
             return option
-        return replace(option, fits=needed <= self._room.device and self._fits_on_host(option))
+        return replace(option, fits=needed <= self.room.device and self._fits_on_host(option))
 
     def _fits_on_host(self, option: Option) -> bool:
-        assert self._room is not None
-        return self._room.host is None or option.host_bytes <= self._room.host
+        assert self.room is not None
+        return self.room.host is None or option.host_bytes <= self.room.host
 
-    def _largest_batch(self, name: str, option: Option, devices: int, confirm: bool) -> int:
+    def _largest_batch(self, option: Option, confirm: bool) -> int:
         """From a line through two recorded steps. To `confirm` it is to record a step of that size too."""
-        assert self._room is not None and self._example is not None
-        candidate, recorder, room, given = self._candidates[name], self._recorders[name], self._room, self._example.size
-        held = candidate.held(recorder.recorded(given), devices, self._on_cpu)
+        assert self.room is not None and self.example is not None
+        candidate, recorder = self._candidates[option.name], self._recorders[option.name]
+        room, given = self.room, self.example.size
+        held_during = partial(candidate.held, devices=self.devices, on_cpu=self.device_type == "cpu")
+        held = held_during(recorder.recorded(given))
         if not self._fits_on_host(option) or held.highest > room.device or (given == 1 and not option.fits):
             return 0
 
@@ -355,7 +367,7 @@ class _Judge:
 
         def too_large_when_recorded(size: int) -> bool:
             timeline = recorder.recorded(size)
-            return candidate.held(timeline, devices, self._on_cpu).peak_with(timeline) > room.device
+            return held_during(timeline).peak_with(timeline) > room.device
 
         def too_large(size: int) -> bool:
             timeline = recorder.estimated(size)

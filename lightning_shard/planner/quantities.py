@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
 from decimal import Decimal
 
 from lightning_shard.planner import limits
@@ -30,24 +29,6 @@ def byte_count(name: str, given: float | str) -> int:
     if count > _MOST_BYTES:
         raise ValueError(f"{name}={limits.shortened(given)} is more than the limit of 1,000,000 TB.")
     return int(count)
-
-
-def memory_sizes(
-    memory: float | str | None, host_memory: float | str | None, reserve: float | str, label: Callable[[str], str] = str
-) -> tuple[int | None, int | None, int]:
-    """The three in bytes. `label` spells their names for an error."""
-    on_device = None if memory is None else byte_count(label("memory"), memory)
-    on_host = None if host_memory is None else byte_count(label("host_memory"), host_memory)
-    reserved = byte_count(label("reserve"), reserve)
-    if on_device is None and (reserved or on_host is not None):
-        raise ValueError(
-            f"{label('reserve')} and {label('host_memory')} decide what fits, which needs a device's memory too."
-        )
-    if on_device is not None and reserved >= on_device:
-        raise ValueError(
-            f"{label('memory')}={memory!r} leaves no room for the model, with {reserved:,} bytes reserved."
-        )
-    return on_device, on_host, reserved
 
 
 def looks_like_count(text: str) -> bool:

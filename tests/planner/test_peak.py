@@ -65,6 +65,8 @@ def peaks(name, options):
             ("Llama", {"stage": 3, "activation_checkpointing": ["LlamaDecoderLayer"], "state_dtype": "int8"}),
             ("GPT", {"stage": 1, "accumulate_grad_batches": 2, "dtype": "fp32"}),
             ("short GPT", {"stage": 3}),  # its peak is at the end of backward, where the tied embedding is sent
+            ("short GPT", {"stage": 3, "dtype": "fp32"}),
+            ("short GPT", {"stage": 1}),
             ("LoRA", {"stage": 3}),
             ("LSTM", {"stage": 3}),
             ("narrowing LSTM", {"stage": 2, "dtype": "fp32"}),
