@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,6 +26,8 @@ from lightning_shard.values import StoredValue
 UNRECORDED = "it was built on the meta device where its initialisation could not be recorded"
 UNWRITTEN = "its initialisation leaves elements unwritten"
 _HISTORY = "_lightning_shard_history"
+_OPERATIONS = "_lightning_shard_operations"
+FROM_REAL_VALUES = "from real values"  # among the operations behind a tensor that was loaded
 _COPY_BELOW = 2**12
 _counter = itertools.count()
 # By the address of a real storage, those that read it later and have made no copy of it.
@@ -131,6 +133,23 @@ def set_step(tensor: Tensor, step: Step) -> None:
     setattr(storage, _HISTORY, (number, step, tuple(kept_alive)))
 
 
+def operations_behind(tensor: Tensor) -> set[Hashable]:
+    """The functions, with their numeric arguments, of all steps that led to its storage, even overwritten ones."""
+    return vars(tensor.untyped_storage()).setdefault(_OPERATIONS, set())
+
+
+@contextmanager
+def on_trial(tensor: Tensor) -> Iterator[None]:
+    """What is recorded for its storage meanwhile is then forgotten. Only that counts as the operations behind it."""
+    notes = vars(tensor.untyped_storage())
+    before = {_OPERATIONS: set(), **notes}
+    notes[_OPERATIONS] = set()
+    try:
+        yield
+    finally:
+        notes.update(before)
+
+
 def forget(tensor: Tensor) -> None:
     vars(tensor.untyped_storage()).pop(_HISTORY, None)
 
@@ -163,6 +182,8 @@ def record(
     reads: list[View] = []
     generators: list[torch.Generator] = []
     gaps: list[str] = []
+    numbers = (each for each in (*args, *kwargs.values()) if isinstance(each, int | float))
+    operations: list[set[Hashable]] = [{(function, *numbers)}]
 
     def keep(value: Any, unread: bool = False) -> Any:
         if isinstance(value, torch.Generator):
@@ -176,8 +197,10 @@ def record(
             gaps.append(f"it is computed from a {type(value).__name__} with layout {value.layout}")
             return None
         if not value.is_meta:
+            operations.append({FROM_REAL_VALUES} if value.ndim else set())
             return Given(value)
         view = view_of(value)
+        operations.append(set() if unread else operations_behind(value))
         if unread or value.numel() == 0:
             view = replace(view, storage=next(_counter), step=None)
         elif id(value) in replaced and view.fills_storage:
@@ -198,6 +221,7 @@ def record(
         step.seed = draw_seed(generators[0] if generators else None)
     for tensor in [*written, *(tensor for _, tensor in results)]:
         set_step(tensor, step)
+        operations_behind(tensor).update(*operations)
 
 
 def record_fresh(tensor: Tensor) -> None:

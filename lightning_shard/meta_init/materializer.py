@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_shard._compat.module_private import own_buffers
 from lightning_shard._compat.torch_private import own_parameters
 from lightning_shard.meta_init import history, tracking
-from lightning_shard.meta_init.fallback import from_initialisers
+from lightning_shard.meta_init.fallback import DISPUTED, from_initialisers
 from lightning_shard.meta_init.recorder import WHOLE, whole_of
 from lightning_shard.meta_init.tracking import recording
 from lightning_shard.values import StoredValue
@@ -161,7 +161,8 @@ class Materializer:
         if self._views is not None:
             return self._views
         views: dict[int, history.View | str] = {}
-        blank = []
+        blank: set[int] = set()
+        built: dict[int, history.View] = {}
         for key, (_, tensor) in self._tensors.items():
             whole = whole_of(tensor)
             if whole is None:
@@ -169,37 +170,24 @@ class Materializer:
                 continue
             view = history.view_of(whole)
             views[key], self._steps[key] = history.fault(view) or view, view.step
-            if isinstance(views[key], str) and key not in self._optional and _may_be_reset(tensor, view):
-                blank.append(tensor)
-        self._warn_of_assigned_resets()
-        if blank:
-            found = {key: view for key, view in from_initialisers(self._root, blank).items() if view is not None}
-            if guessed := [self._tensors[key][0] for key in found if views[key] == history.UNRECORDED]:
-                warnings.warn(
-                    f"{len(guessed)} buffers ({guessed[0]}, ...) were built on the meta device outside "
-                    "`configure_model`, and were not loaded. They are initialised by `reset_parameters` and "
-                    "`_init_weights` alone. To keep any other initialisation, build the model in `configure_model`, "
-                    "or under `lightning_shard.record_init()`.",
-                    stacklevel=3,
-                )
-            views.update(found)
+            if key in self._optional:
+                continue
+            if isinstance(views[key], str) and _may_be_reset(tensor, view):
+                blank.add(key)
+            elif views[key] is view and history.FROM_REAL_VALUES not in history.operations_behind(whole):
+                built[key] = view
+        found = from_initialisers(self._root, blank, built)
+        if guessed := [self._tensors[key][0] for key in found if views[key] == history.UNRECORDED]:
+            warnings.warn(
+                f"{len(guessed)} buffers ({guessed[0]}, ...) were built on the meta device outside "
+                "`configure_model`, and were not loaded. They are initialised by `reset_parameters` and "
+                "`_init_weights` alone. To keep any other initialisation, build the model in `configure_model`, "
+                "or under `lightning_shard.record_init()`.",
+                stacklevel=3,
+            )
+        views.update(found)
         self._views = views
         return views
-
-    def _warn_of_assigned_resets(self) -> None:
-        """FSDP calls `reset_parameters` on a meta model, so scripts for it assign their initialisation to modules."""
-        names = [
-            name or type(module).__name__
-            for name, module in self._root.named_modules()
-            if "reset_parameters" in vars(module) and any(map(_is_made_by_the_build, module.parameters(recurse=False)))
-        ]
-        if names:
-            warnings.warn(
-                f"{len(names)} modules on the meta device ({names[0]}, ...) were assigned a `reset_parameters` of "
-                "their own. FSDP would call it. Here, as under DDP, a model starts with the values that its build "
-                "gives it. If your code does not call these methods yet, call them after the build.",
-                stacklevel=4,
-            )
 
 
 def _may_be_reset(tensor: Tensor, view: history.View) -> bool:
@@ -210,11 +198,6 @@ def _may_be_reset(tensor: Tensor, view: history.View) -> bool:
     """
     assert view.step is not None
     return history.is_blank(view.step) and not (view.step.gap and isinstance(tensor, nn.Parameter))
-
-
-def _is_made_by_the_build(tensor: Tensor) -> bool:
-    whole = whole_of(tensor) if tensor.is_meta else None
-    return whole is not None and history.copied_from(history.view_of(whole)) is None
 
 
 def _meta_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -239,4 +222,5 @@ def _leaves(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tensor
 
 def _refusal(unknown: dict[str, list[str]]) -> RuntimeError:
     lines = [f"  {', '.join(names)}: {reason}." for reason, names in unknown.items()]
-    return RuntimeError("\n".join(["These tensors are on the meta device and have no known value:", *lines, _REMEDY]))
+    lines += [_REMEDY] if unknown.keys() != {DISPUTED} else []
+    return RuntimeError("\n".join(["These tensors are on the meta device and have no known value:", *lines]))

@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_shard._compat import init_private, module_private
 from lightning_shard._compat.torch_private import own_parameters, tree_leaves
@@ -24,6 +25,8 @@ from lightning_shard.meta_init import history, recorder, seeds
 from lightning_shard.meta_init.recorder import thread, whole_of
 from lightning_shard.meta_init.transformers_init import TransformersInit
 
+# By module: the operations behind the parameters that it once had, as before they were tied to others.
+replaced = WeakIdKeyDictionary()
 # The modules that recordings have built or changed. A copied parameter may be seen nowhere else.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _own_classes: dict[type, type] = {}  # from each subclass that records, to the class that it stands in for
@@ -167,7 +170,10 @@ def _remove_spent_hooks(*handles: RemovableHandle) -> None:
 
 
 def _on_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
+    old = own_parameters(module).get(name)
+    if old is not None and old.is_meta and not nn.parameter.is_lazy(old) and (whole := whole_of(old)) is not None:
+        replaced.setdefault(module, set()).update(history.operations_behind(whole))
     if thread.recording:
         _modules[id(module)] = module
-    elif isinstance(new, DTensor) and type(own_parameters(module).get(name)) in _own_classes:
+    elif isinstance(new, DTensor) and type(old) in _own_classes:
         follow(new)  # `parallelize_module` has made it of a tensor that was followed

@@ -1,8 +1,8 @@
 import copy
 import gc
 import pickle
-import warnings
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -361,16 +361,60 @@ def test_reset_parameters_fills_what_the_build_left_unwritten_and_nothing_else()
     assert found["known.bias"].tolist() == [3] * 4 and model.real.weight.all()
 
 
-def test_an_assigned_reset_parameters_is_pointed_out_and_counts_once_it_is_called():
-    model = recorded(lambda: nn.Embedding(64, 64))
-    model.reset_parameters = lambda: nn.init.normal_(model.weight, std=0.02)
-    model.reset_parameters()
-    with pytest.warns(UserWarning, match=r"\(Embedding, ...\) were assigned a `reset_parameters`"):
-        assert values(model)["weight"].std() == pytest.approx(0.02, rel=0.1)
-    set_source(model.weight, torch.ones(64, 64))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        values(model)
+def with_assigned_resets():
+    """As litgpt's pretraining has it."""
+    model = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 64), nn.Linear(64, 64))
+    model[0].reset_parameters = lambda: nn.init.normal_(model[0].weight, std=0.02)
+    model[1].reset_parameters = partial(nn.init.normal_, model[1].weight, std=0.3)
+    model[2].reset_parameters = lambda: (nn.init.normal_(model[2].weight, std=0.02), nn.init.zeros_(model[2].bias))
+    return model
+
+
+def test_a_reset_parameters_that_was_assigned_to_a_module_gives_its_weights():
+    found = values(recorded(with_assigned_resets))
+    assert [found[f"{layer}.weight"].std() for layer in range(3)] == pytest.approx([0.02, 0.3, 0.02], rel=0.1)
+    assert not torch.equal(found["0.weight"], found["2.weight"])
+    assert found["1.bias"].all() and not found["2.bias"].any()
+
+
+def test_an_assigned_reset_parameters_undoes_neither_later_edits_nor_loaded_weights():
+    model = recorded(with_assigned_resets)
+    model[0].reset_parameters()
+    model[0].weight.data.mul_(10)
+    set_source(model[1].weight, torch.ones(64, 64))
+    set_source(model[2].weight, torch.ones(64, 64))
+    found = values(model.bfloat16())
+    assert found["0.weight"].float().std() == pytest.approx(0.2, rel=0.1)
+    assert found["1.weight"].eq(1).all() and found["2.weight"].eq(1).all()
+
+
+class Gain(nn.Module):
+    def __init__(self, start, calls_reset=False):
+        super().__init__()
+        self.gain = nn.Parameter(torch.full([4], start))
+        if calls_reset:
+            self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.ones_(self.gain)
+
+
+def test_a_classs_reset_parameters_that_was_not_run_and_disagrees_with_the_build_is_refused():
+    assert values(recorded(partial(Gain, 1.0)))["gain"].tolist() == [1] * 4
+    assert "gain: its module's `reset_parameters`, which FSDP would call" in refusal(recorded(partial(Gain, 2.0)))
+    model = recorded(partial(Gain, 2.0))
+    model.reset_parameters = None
+    assert values(model)["gain"].tolist() == [2] * 4
+
+
+def test_what_a_build_does_after_reset_parameters_stands():
+    def build():
+        model = nn.Sequential(Gain(2.0, calls_reset=True), Gain(2.0, calls_reset=True))
+        nn.init.constant_(model[0].gain, 3)
+        model[1].gain = nn.Parameter(torch.full([4], 4.0))
+        return nn.Sequential(copy.deepcopy(model[0]), model[1])
+
+    assert [value.tolist() for value in values(recorded(build)).values()] == [[3] * 4, [4] * 4]
 
 
 def tensor_parallel_values():
