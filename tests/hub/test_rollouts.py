@@ -80,6 +80,25 @@ def test_ranks_generate_different_lengths_and_stream_with_one_gather_each(stage)
     ranks.run(2, generate_between_steps, stage, "cpu")
 
 
+def edit_in_a_rollout():
+    model, expected = llama(), llama().state_dict()
+    shard_optimizer(model, sgd(model), stage=3, dtype="bf16")
+    large, small = model.lm_head.weight, model.model.norm.weight
+    for edit in (large.zero_, lambda: large.data[0].add_(1), lambda: model.load_state_dict(expected)):
+        with pytest.raises(RuntimeError, match="cannot be edited inside `unsharded`"), unsharded(model):
+            edit()
+    with unsharded(model):
+        assert_same(torch.from_numpy(large.detach().numpy()), expected["lm_head.weight"])
+        assert_same(dict(full_state_dict(model)), dict(expected))
+    for edit in (small.data.zero_, lambda: setattr(large, "data", torch.ones(large.shape))):
+        with pytest.raises(RuntimeError, match="weight was edited inside `unsharded`"), unsharded(model):
+            edit()
+
+
+def test_an_edit_inside_unsharded_is_refused():
+    ranks.run(2, edit_in_a_rollout)
+
+
 def gather_one_by_one(stage, device):
     model, expected, statistics = Net(), Net().to(device), StepStatistics()
     shard_optimizer(model, sgd(model), device=device, **small(stage))

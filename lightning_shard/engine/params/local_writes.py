@@ -80,7 +80,7 @@ class LocalWrites:
         edited = set(compress(self._plain, map(ne, read_all(VERSION, self._plain_params), self._versions)))
         edited |= self._edited_through_data()
         touched = {each for each in edited if not each.is_summoned} | elsewhere.keys()
-        written = {each for each in touched if not _is_only_exported(each)}
+        written = {each for each in touched if not is_only_exported(each)}
         left_behind = _leave_old_views_behind(elsewhere) if absorb else {}
         own = [self._mask(touched), self._mask(set(self._all) - written), self._mask(set(left_behind))]
         any_touched, any_unwritten, any_left = self._mesh.control.union(own, [len(self._all)] * 3)
@@ -163,7 +163,7 @@ def _is_assigned(sharded: ShardedParam) -> bool:
     return getattr(torch_private.local_tensor(sharded.param), VALUES, None) is not sharded.stored
 
 
-def _is_only_exported(sharded: ShardedParam) -> bool:
+def is_only_exported(sharded: ShardedParam) -> bool:
     return sharded.is_wrapped and not _is_assigned(sharded) and not sharded.stored.is_written  # type: ignore[attr-defined]
 
 

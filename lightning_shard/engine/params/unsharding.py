@@ -8,30 +8,58 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from lightning_shard.engine.params.bucket import sharded_param_of
+from lightning_shard.engine.comm.control import Masks
+from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
+from lightning_shard.engine.params.local_writes import checksum, is_only_exported
 from lightning_shard.engine.params.quantised import with_carriers
+from lightning_shard.engine.params.weights import Weights
 
 
 @contextlib.contextmanager
 def unsharded(model: nn.Module) -> Iterator[None]:
     """A context for `generate()`, in which each rank calls the model as often as it likes, without any traffic.
 
-    Enter it on all ranks. It gathers the half weights once, and writes nothing back. Inside it gradients are off, and
-    the run's autocast is on, since a layer outside autocast would need its fp32 weights.
+    Enter it on all ranks. It gathers the half weights once, and an edit of a weight is an error. Inside it gradients
+    are off, and the run's autocast is on, since a layer outside autocast would need its fp32 weights.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"unsharded takes a module, not a {type(model).__name__}. For tensors, use `gathered`.")
-    sharded_params = [each for each in map(sharded_param_of, with_carriers(model)) if each is not None]
-    sources = dict.fromkeys(each.source for each in sharded_params)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        for weights in sources:
+    by_source: dict[Weights, list[ShardedParam]] = {}
+    for sharded in filter(None, map(sharded_param_of, with_carriers(model))):
+        by_source.setdefault(sharded.source, []).append(sharded)
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for weights, chosen in by_source.items():
             weights.synchronize("unsharded()")
-            units = {each.unit for each in sharded_params if each.source is weights and each.unit is not None}
+            units = {each.unit for each in chosen if each.unit is not None}
             stack.enter_context(weights.gatherer.holding(sorted(units)))
+            stack.enter_context(_read_only(weights, chosen))
             if (half := weights.context.settings.precision.half) is not None:
                 stack.enter_context(torch.autocast(weights.mesh.device.type, half, cache_enabled=False))
         yield
-        # Rollouts differ in length. A rank that went on alone would fetch each unit the slow way.
-        for weights in sources:
-            weights.synchronize("the end of unsharded()")
+
+
+@contextlib.contextmanager
+def _read_only(weights: Weights, chosen: list[ShardedParam]) -> Iterator[None]:
+    """A write to a sharded tensor is refused at once. Any other edit shows only in the values, and so at the end."""
+    before = list(map(_fingerprint, chosen))
+    weights.open_rollouts += 1
+    try:
+        yield
+    finally:
+        weights.open_rollouts -= 1
+    own = sum((_fingerprint(each) != before[position]) << position for position, each in enumerate(chosen))
+    # Rollouts differ in length. A rank that went on alone would also fetch each unit the slow way.
+    (edited,) = weights.mesh.control.meet("the end of unsharded()", masks=Masks(lambda: [own], [len(chosen)]))[1]
+    if edited:
+        raise RuntimeError(
+            f"{chosen[edited.bit_length() - 1].name} was edited inside `unsharded`, where the weights are read-only. "
+            "Do that before or after."
+        )
+
+
+def _fingerprint(sharded: ShardedParam) -> list[int]:
+    """A checksum of the values that this rank has written to memory of their own, if any."""
+    if is_only_exported(sharded):
+        return []
+    memory = sharded.memory_elsewhere()
+    return checksum(sharded, sharded.place if memory is None else memory)

@@ -61,6 +61,7 @@ class Weights:
         self.local_writes = LocalWrites(self.mesh, self.sharded_params)
         self.early_views = EarlyViews(self.sharded_params, self.mesh.device)
         self.open_summons = 0  # `gathered` contexts
+        self.open_rollouts = 0  # `unsharded` contexts
         self.open_scopes = 0  # forward passes in which autograd saves notes: see saved_weights.py
         self.updates = 0
         self.followers: list[weakref.ref[Follower]] = []
@@ -162,6 +163,7 @@ class Weights:
         a half copy that backward still has to read is left alone, since under autocast a graph has a cast of its own.
         """
         first = new_values[0][0]
+        self._require_writable(f"{first.name} cannot be edited")
         must_wait = spare_graphs and first.bucket.key.is_rounded and first.bucket.is_in_a_graph
         write = repr([must_wait, *((sharded.name, checksum(sharded, values)) for sharded, values in new_values)])
         answer = self.channel.try_request(Request.WRITE, first.index, f"its edit of {first.name}", write)
@@ -213,6 +215,7 @@ class Weights:
                     transfers[bucket].wait()
 
         assert self.state is WeightsState.INTACT
+        self._require_writable("No update can be made")
         self.pending.wait_for_all()
         self.gatherer.end_pass()
         self.drop_units()
@@ -244,6 +247,10 @@ class Weights:
                 "An exception cut an optimizer step short, so some weights are updated and some are not. "
                 "Build the model anew, and resume from the last checkpoint."
             )
+
+    def _require_writable(self, what: str) -> None:
+        if self.open_rollouts:
+            raise RuntimeError(f"{what} inside `unsharded`, where the weights are read-only. Do that before or after.")
 
     def require_own_shapes(self) -> None:
         """Local."""
