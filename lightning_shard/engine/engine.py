@@ -143,6 +143,8 @@ class Engine(Transient):
         if gathers_run_on and settings.sync_buffers and shared_buffers(root):
             mesh.add_buffer_group()
         self._set_optimizers(shards)
+        if settings.context_parallel_size > 1:
+            context_parallel.run_trials(root, mesh.device, settings.precision.half)
 
     @property
     def optimizers(self) -> list[Optimizer]:

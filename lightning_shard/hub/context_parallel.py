@@ -28,7 +28,6 @@ from lightning_shard.hub.chunked_loss import call_deferring, outermost_models
 _KEYWORD = "lightning_shard_split"
 _INNER = "_lightning_shard_unsplit_forward"
 _EXIT = "_lightning_shard_last_split_module"
-_WAS_PROBED = "_lightning_shard_was_probed"
 _PARTIAL = "_lightning_shard_is_partial"
 _HOOK_KEY = -4
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -44,8 +43,8 @@ def adapt(root: nn.Module, group: SequenceGroup, undo: contextlib.ExitStack) -> 
             replace_forward(model, _model_forward, {_INNER: vars(model).get("forward")}, undo)
         # The final norm saves as much as a part of a layer does, so it is worth splitting too.
         last = decoder.norm if isinstance(getattr(decoder, "norm", None), nn.Module) else layers[-1]
-        changes = {_INNER: vars(decoder).get("forward"), _EXIT: last, _WAS_PROBED: not group.is_real}
-        replace_forward(decoder, _decoder_forward, changes, undo)
+        replace_forward(decoder, _decoder_forward, {_INNER: vars(decoder).get("forward"), _EXIT: last}, undo)
+        group.trials.append(functools.partial(_probe, decoder, group.exchange.size))
         for layer in layers:
             undo.callback(torch_private.add_forward_hooks(layer, _HOOK_KEY, _cut_inputs, no_hook))
 
@@ -112,8 +111,6 @@ def _decoder_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     group = _group_for(self, args, kwargs)
     if group is None:
         return _inner(self)(*args, **kwargs)
-    if not getattr(self, _WAS_PROBED):
-        _probe(self, group.exchange.size, args, kwargs)
     return_dict = kwargs.pop("return_dict", None)
     output = _Pass(group.exchange).run(self, args, kwargs)
     return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
@@ -248,11 +245,9 @@ class _Probe(_Pass):
             raise ValueError("it mixes positions outside attention")
 
 
-@torch.compiler.disable
-def _probe(decoder: Any, size: int, args: Any, kwargs: dict[str, Any]) -> None:
-    device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+def _probe(decoder: Any, size: int, device: torch.device) -> None:
     tokens = torch.ones((1, 16 * size), dtype=torch.long, device=device)
-    with contextlib.ExitStack() as undo, torch.no_grad():
+    with contextlib.ExitStack() as undo:
         for module in decoder.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False
@@ -264,7 +259,6 @@ def _probe(decoder: Any, size: int, args: Any, kwargs: dict[str, Any]) -> None:
             raise
         except (ValueError, IndexError, TypeError, RuntimeError) as error:
             raise _refusal(decoder, f"in a trial with a part of a sequence, {str(error).rstrip('.')}") from error
-    vars(decoder)[_WAS_PROBED] = True
 
 
 def _keep_nan_in_its_row(layer: nn.Module, args: Any, output: Any) -> Any:

@@ -175,18 +175,21 @@ class Shifting(nn.Module):
 
 
 @on_ranks(2)
-def test_what_would_be_wrong_is_refused_in_forward():
+def test_different_batches_within_a_group_are_refused():
     model = build("llama")
     shard(model)
     for changed in ({"input_ids": batch(dist.get_rank())["input_ids"]}, {"labels": batch(dist.get_rank())["labels"]}):
         with pytest.raises(ValueError, match="must have the same batch"):
             model(**{**batch(0), **changed})
+
+
+@on_ranks(2)
+def test_a_trial_at_set_up_finds_a_layer_that_mixes_positions():
     for path in ("mlp", "self_attn.k_proj"):
         model = build("llama")
         model.set_submodule(f"model.layers.1.{path}", Shifting(model.get_submodule(f"model.layers.1.{path}")))
-        shard(model)
         with pytest.raises(ValueError, match="mixes positions outside attention"):
-            model(**batch(0))
+            shard(model)
 
 
 def refusal(make_model, size):

@@ -4,6 +4,7 @@ import copy
 import weakref
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -257,3 +258,14 @@ def test_a_ranks_own_gradient_of_the_experts_is_refused():
     shard(model)
     with pytest.raises(RuntimeError, match="No rank has a gradient of its own"):
         torch.autograd.grad(loss_of(model, batch(0)), model.model.layers[1].mlp.experts.down_proj)
+
+
+@on_ranks(2)
+def test_hooks_and_adapters_on_the_experts_are_refused_at_set_up():
+    model = build("mixtral")
+    model.model.layers[1].mlp.experts.down_proj.register_hook(torch.neg)
+    with pytest.raises(ValueError, match=r"No rank has a gradient of its own for \S+1.mlp.experts.down_proj"):
+        shard(model)
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="computes its weights"):
+        shard(peft.get_peft_model(build("mixtral"), config))

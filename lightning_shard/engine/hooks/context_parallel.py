@@ -38,7 +38,7 @@ class SequenceGroup(Transient):
 
     def __init__(self, exchange: Exchange, weights: Weights | None = None) -> None:
         self.exchange = exchange
-        self.is_real = weights is not None
+        self.trials: list[Callable[[torch.device], None]] = []  # each raises if a model cannot be split
         self._weights = weights
 
     @property
@@ -87,6 +87,14 @@ def require_possible(root: nn.Module, size: int, mesh: Mesh) -> None:
         raise ValueError(f"context_parallel_size={size} does not divide the {mesh.network.size} ranks.")
     with contextlib.ExitStack() as undo:
         share_sequences(root, SequenceGroup(Exchange(size)), undo)
+
+
+def run_trials(root: nn.Module, device: torch.device, half: torch.dtype | None) -> None:
+    """For what only a forward pass shows, once the model has its weights. Collective."""
+    trials = vars(root)[_ATTRIBUTE].trials
+    with torch.no_grad(), torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False):
+        while trials:
+            trials.pop()(device)
 
 
 def connect_group(weights: Weights, undo: contextlib.ExitStack) -> SequenceGroup:

@@ -39,7 +39,7 @@ from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
 from lightning_shard.engine.params.saved_weights import saves_notes, saving_notes
 from lightning_shard.engine.params.transient import Transient
 from lightning_shard.engine.params.weights import Weights
-from lightning_shard.engine.plan.experts import expert_layers, stacked_matrices
+from lightning_shard.engine.plan.experts import COMPUTED_WEIGHTS, NO_OWN_GRADIENT, expert_layers, stacked_matrices
 
 _ATTRIBUTE = "_lightning_shard_experts"
 _INNER = "_lightning_shard_gathering_forward"
@@ -112,10 +112,7 @@ class _ShardedStack(Stack):
             return
         is_watched = not torch_private.is_trained_with_hooks(self.param, OWN_HOOKS)
         if destination == "returned" or is_watched or torch.is_grad_enabled():
-            raise RuntimeError(
-                f"No rank has a gradient of its own for {self._sharded.name}, as a gradient hook, autograd.grad and "
-                "create_graph=True need. Read `.grad` after backward, or use expert_parallel_size=1."
-            )
+            raise RuntimeError(NO_OWN_GRADIENT.format(self._sharded.name))
         self._backward.add_to_shard(self._sharded, terms)
 
 
@@ -155,10 +152,7 @@ def _call(layer: nn.Module, args: Any, kwargs: Any) -> Tensor:
     if routing is None or not torch.is_grad_enabled() or any(stack.is_whole() for stack in routing.stacks.values()):
         return (getattr(layer, _INNER) or functools.partial(type(layer).forward, layer))(*args, **kwargs)
     if parametrize.is_parametrized(layer):
-        raise ValueError(
-            f"{type(layer).__name__} computes its weights, as with peft's target_parameters, which needs all experts "
-            "on one rank. Use expert_parallel_size=1."
-        )
+        raise ValueError(f"{type(layer).__name__} {COMPUTED_WEIGHTS}")
     if kwargs:
         args = inspect.signature(type(layer).forward).bind(layer, *args, **kwargs).args[1:]
     return _routed(layer, routing, *args)

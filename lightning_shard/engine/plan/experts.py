@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from torch import nn
+from torch.nn.utils import parametrize
 
-from lightning_shard._compat import transformers_private
+from lightning_shard._compat import torch_private, transformers_private
 from lightning_shard.engine.plan.layout import ALIGNMENT
 from lightning_shard.engine.plan.settings import Settings
+
+COMPUTED_WEIGHTS = (
+    "computes its weights, as with peft's target_parameters, which needs all experts on one rank. "
+    "Use expert_parallel_size=1."
+)
+NO_OWN_GRADIENT = (
+    "No rank has a gradient of its own for {}, as a gradient hook, autograd.grad and create_graph=True need. "
+    "Read `.grad` after backward, or use expert_parallel_size=1."
+)
 
 
 def expert_layers(root: nn.Module, settings: Settings) -> dict[str, nn.Module]:
@@ -28,7 +38,10 @@ def require_expert_parallelism(root: nn.Module, settings: Settings, shards: int)
         raise ValueError(f"expert_parallel_size={size} needs a transformers model with experts, and there is none.")
     if shards % size:
         raise ValueError(f"expert_parallel_size={size} does not divide the {shards} ranks that share the shards.")
+    adapted = {getattr(module, "base_layer", None) for module in root.modules()}  # where peft keeps what it wraps
     for name, layer in layers.items():
+        if layer in adapted or parametrize.is_parametrized(layer):
+            raise ValueError(f"{name} {COMPUTED_WEIGHTS}")
         count, matrices = layer.num_experts, stacked_matrices(layer)
         if count % size:  # type: ignore[operator]
             raise ValueError(f"expert_parallel_size={size} does not divide the {count} experts of {name}.")
@@ -37,6 +50,8 @@ def require_expert_parallelism(root: nn.Module, settings: Settings, shards: int)
         if not (matrices and are_stacked and are_plain and all(each.is_contiguous() for each in matrices.values())):
             raise ValueError(f"The weights of {name} are no plain stacks of experts. Use expert_parallel_size=1.")
         for own_name, matrix in matrices.items():
+            if matrix.requires_grad and not torch_private.is_trained_with_hooks(matrix, 0):
+                raise ValueError(NO_OWN_GRADIENT.format(f"{name}.{own_name}"))
             if matrix.numel() % (ALIGNMENT * shards):
                 raise ValueError(
                     f"{name}.{own_name} cannot be cut between experts into {shards} equal shards, each a multiple of "
