@@ -172,16 +172,20 @@ def kept_in_fp32(model: Any, dtype: torch.dtype | None) -> list[str]:
     return [pattern.replace("*", ".*") for pattern in plan]
 
 
-def apply_tensor_parallel_plan(model: Any, mesh: Any, mesh_manager: object) -> None:
-    """As `from_pretrained(distributed_config=...)` does, but on a mesh that exists."""
+def apply_tensor_parallel_plan(model: Any, mesh: Any, mesh_manager: object, but: str) -> list[str]:
+    """As `from_pretrained(distributed_config=...)` does, but on a mesh that exists.
+
+    It leaves out the style `but`, and returns the names of the modules that have it.
+    """
     from transformers.distributed import DistributedConfig
     from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
     plan = model._resolve_parallel_plans(DistributedConfig(tp_size=mesh.size()))[0]
     model._tp_size = mesh.size()
     model._mesh_manager = mesh_manager
-    apply_tensor_parallelism(model, mesh, plan)
+    apply_tensor_parallelism(model, mesh, {name: style for name, style in plan.items() if style != but})
     del model._mesh_manager
+    return [name for name, style in plan.items() if style == but]
 
 
 def _base_named(cls: type, name: str) -> type | None:

@@ -1,5 +1,6 @@
 """A 2x2 mesh of shards and tensor-parallel ranks, against one process."""
 
+import math
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
 
 from lightning_shard import DistributedFusedLamb, full_state_dict, gathered, shard_optimizer
+from lightning_shard.engine.grads.tensor_parallel import differing
 from tests import ranks
 from tests.training import STAGES, Module, Net, adamw, batch, loss_of, one_process, sgd, small, strategy, trainer
 
@@ -120,3 +122,53 @@ def check_trainer():
 
 def test_trainer_gives_a_tensor_parallel_group_the_same_data():
     ranks.run(4, check_trainer)
+
+
+class PerHead(torch.nn.Module):
+    """All heads share one norm, as in Qwen3. The output starts at zero, so the first step gives it no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.up, self.down = torch.nn.Linear(7, 4), torch.nn.Linear(4, 8), torch.nn.Linear(8, 3)
+        self.norm = torch.nn.RMSNorm(2)
+        torch.nn.init.zeros_(self.down.weight)
+
+    def forward(self, x):
+        return self.down(self.norm(self.up(self.stem(x)).unflatten(1, (-1, 2))).flatten(1))
+
+
+def summed(grad):
+    dist.all_reduce(total := grad.clone())
+    return total
+
+
+def train_per_head(stage, is_summed):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("shard", "tensor_parallel"))
+    model = parallelize_module(PerHead(), mesh["tensor_parallel"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    if is_summed:
+        model.norm.weight.register_hook(summed)
+    optimizer = shard_optimizer(model, sgd(model.parameters()), mesh=mesh, offload=stage == 2, **small(stage))
+    for index in range(6):
+        (loss_of(model, batch(0, index)) / 2).backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return full_state_dict(model)
+
+
+def check_per_head():
+    for stage in STAGES:
+        assert_close(train_per_head(stage, is_summed=True), one_process(PerHead(), sgd, 1, 3, accumulate=2), **MESH)
+        with pytest.raises(RuntimeError, match=r"different gradients .* not split \(norm\.weight\)"):
+            train_per_head(stage, is_summed=False)
+
+
+def test_a_parameter_that_sees_only_its_ranks_heads_is_refused_until_its_gradient_is_summed():
+    ranks.run(2, check_per_head)
+
+
+def test_the_rounding_of_kernels_that_are_not_deterministic_is_no_difference():
+    first = {"weight": [1.0, -2.0], "zero in theory": [1e-4, 2e-4], "overflowed": [math.inf, 1.0], "half": [0.3, 0.1]}
+    second = {"weight": [1.001, -2.0], "zero in theory": [-3e-4, 0.0], "overflowed": [1.0, 1.0], "half": [0.1, 0.2]}
+    assert differing([[first, second]]) == ["half"]

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from lightning.fabric import Fabric
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from lightning_shard import CheckpointError, from_pretrained, save_pretrained, shard_optimizer
+from lightning_shard import CheckpointError, from_pretrained, full_state_dict, save_pretrained, shard_optimizer
 from lightning_shard.checkpoint import ranges
 from lightning_shard.fabric import GroupShardedStrategy as FabricStrategy
 from lightning_shard.hub import model_weights
@@ -56,8 +57,8 @@ def fit(build, plan):
     return module.model
 
 
-def trained_alone(model, readers):
-    optimizer = sgd(model)
+def trained_alone(model, readers, optimizer=None):
+    optimizer = optimizer or sgd(model)
     for step in range(2):
         for reader in range(readers):
             (model(ids := tokens(reader, step), labels=ids).loss / readers).backward()
@@ -123,6 +124,19 @@ def test_the_models_own_tensor_parallel_plan_is_applied(world, tmp_path):
     for family in ("mixtral", "resnet"):
         write(family, tmp_path / family)
     ranks.run(world, _tensor_parallel, tmp_path)
+
+
+def _accumulating(hub):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("shard", "tensor_parallel"))
+    model = from_pretrained(hf.AutoModelForCausalLM, hub, tp_mesh=mesh["tensor_parallel"])
+    optimizer = shard_optimizer(model, sgd(model), mesh=mesh, stage=3)
+    expected = trained_alone(hf.AutoModelForCausalLM.from_pretrained(hub), readers=2).state_dict()
+    torch.testing.assert_close(full_state_dict(trained_alone(model, readers=2, optimizer=optimizer)), expected)
+
+
+def test_the_gradient_of_a_norm_of_each_head_is_summed_once_when_micro_batches_accumulate(tmp_path):
+    hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER, head_dim=8, initializer_range=0.2)).save_pretrained(tmp_path)
+    ranks.run(2, _accumulating, tmp_path)
 
 
 def _adapters(hub):

@@ -16,6 +16,7 @@ from lightning_shard.engine.comm.control import Channel, Masks, Request
 from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.grads.main_grad import GradBucket, Gradient, SumState
 from lightning_shard.engine.grads.norms import NormTable, Selection
+from lightning_shard.engine.grads.tensor_parallel import GroupComparison
 from lightning_shard.engine.params.bucket import Bucket, BucketContext, ShardedParam
 from lightning_shard.errors import RanksDiverged
 
@@ -69,6 +70,7 @@ class Reducer:
         self._before_replicas: deque[GradBucket] = deque()  # sent within the shard group in that pass, and no further
         self._between_replicas: deque[Transfer] = deque()
         self._constants: dict[float, Tensor] = {}
+        self._comparison = GroupComparison(self.mesh) if self.mesh.tensor_parallel_size > 1 else None
         self.note_change: Callable[[], None] = lambda: None  # see Note [Fetching]
 
     def track(self, buckets: list[Bucket], model_order: list[ShardedParam]) -> None:
@@ -200,6 +202,8 @@ class Reducer:
             self.own_passes = 0
         self.note_change()
         self.agreements += 1
+        if self._comparison is not None:
+            self._comparison.require_equal()
 
     def multiply(self, selection: Selection, by: Tensor | float) -> None:
         """Scales present gradients, through factors alone. It is local, and all ranks must do it alike."""
@@ -317,6 +321,8 @@ class Reducer:
 
     def _all_reduce_replicas(self, bucket: GradBucket, in_backward: bool) -> None:
         """Collective. Rounded terms have buffers of their own, so only a few are under way at once."""
+        if self._comparison is not None and in_backward:
+            self._comparison.sample(bucket)
         wire = bucket.wire if in_backward else bucket.wire_outside_backward
         self._between_replicas.append(bucket.all_reduce_replicas(wire, self._passes))
         while wire != bucket.dtype and len(self._between_replicas) > _BETWEEN_REPLICAS:
