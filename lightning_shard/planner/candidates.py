@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +10,15 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_shard.engine.plan.components import held_bytes
-from lightning_shard.engine.plan.footprint import Footprint, footprint, storage_plan_of, wire_dtype_of
+from lightning_shard.engine.plan.footprint import Footprint, footprint
 from lightning_shard.engine.plan.inspection import Role, inspect_model, spec_of
 from lightning_shard.engine.plan.layout import BucketLayout, lay_out
 from lightning_shard.engine.plan.settings import PrecisionSettings, Settings
 from lightning_shard.planner.models import block_matrices
-from lightning_shard.planner.peak import Held, held_by_engine
+from lightning_shard.planner.peak import Held, held_by_engine, working_bytes
 from lightning_shard.planner.result import Option
 from lightning_shard.planner.source import strategy_source, trainer_source
 from lightning_shard.planner.timeline import Timeline
-
-_BUFFERS_AT_ONCE = 3  # one in use, one on its way, and one that waits for a tied weight or is fetched ahead
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Sharded:
             name=f"stage {settings.stage}{', offload' * settings.offload}",
             strategy=strategy_source(chosen),
             device_bytes=held.device + self._unsharded,
-            working_bytes=_working_bytes(buckets, settings),
+            working_bytes=working_bytes(buckets, settings),
             host_bytes=held.host,
             offload=settings.offload,
             fits=None,
@@ -102,19 +98,3 @@ class Replicated(Sharded):
         roots = sum(spec.numel * spec.key.given_dtype.itemsize for spec in in_adam)
         state = self.on(devices).device_bytes
         return Held(state, state, in_update=0 if on_cpu else state + roots)
-
-
-def _working_bytes(buckets: Sequence[BucketLayout], settings: Settings) -> int:
-    staged = []
-    units: Counter[int] = Counter()
-    for bucket in buckets:
-        kind = bucket.key
-        if kind.grad_dtype is not None:
-            wire = wire_dtype_of(kind, settings)
-            rounded = (bucket.size - bucket.shard_size(0)) * wire.itemsize * (wire != kind.grad_dtype)
-            # The terms that are sent and received take the staging buffer's place, if there is one.
-            is_in_place = storage_plan_of(kind, settings).full_grad
-            staged.append(2 * rounded if is_in_place else bucket.size * kind.grad_dtype.itemsize)
-        if kind.unit is not None:
-            units[kind.unit] += bucket.size * kind.dtype.itemsize
-    return sum(sum(heapq.nlargest(_BUFFERS_AT_ONCE, sizes)) for sizes in (staged, units.values()))

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from lightning_shard._compat import fake_private, torch_private
 from lightning_shard.engine.hooks.casting import install_casts
-from lightning_shard.engine.hooks.fusing import DEVICE_THRESHOLD, FUSABLE, HOST_THRESHOLD
 from lightning_shard.engine.hooks.recompute import checkpoint_activations
 from lightning_shard.engine.plan.components import is_quantised
 from lightning_shard.engine.plan.half_copies import EMBEDDING, origin_of
@@ -44,9 +43,7 @@ class Event(Enum):
     ENTER = auto()  # a unit's forward begins
     LEAVE = auto()
     READ = auto()  # backward uses a unit's weights
-    FUSED = auto()  # a layer adds a gradient straight into `main_grad`
     GRADIENT = auto()  # autograd hands over a parameter's gradient
-    NO_GRADIENT = auto()  # it has none to hand over, as fused layers have done its work
     SUMMED = auto()  # a stack of experts adds its gradient to its shard
     END = auto()
 
@@ -78,29 +75,27 @@ class Recorder:
     device_type: DeviceType
     chunks_loss: bool = False
     devices: int = 1  # it matters only to the experts
-    _known: dict[tuple[int, int], Timeline] = field(default_factory=dict, init=False)
+    _known: dict[int, Timeline] = field(default_factory=dict, init=False)
 
-    def recorded(self, batch_size: int, fused_as_at: int | None = None) -> Timeline:
-        """The layers are fused that would be at the second batch size."""
-        key = batch_size, fused_as_at or batch_size
-        if key not in self._known:
-            self._known[key] = self._explaining_failure(*key)
-        return self._known[key]
+    def recorded(self, batch_size: int) -> Timeline:
+        if batch_size not in self._known:
+            self._known[batch_size] = self._explaining_failure(batch_size)
+        return self._known[batch_size]
 
     def estimated(self, batch_size: int) -> Timeline | None:
         """From the example's size and twice that. None if the model takes another path for a larger batch."""
         given = self.example.size
-        first, second = self.recorded(given), self.recorded(2 * given, fused_as_at=given)
+        first, second = self.recorded(given), self.recorded(2 * given)
         return first.towards(second, batch_size / given - 1) if first.events == second.events else None
 
-    def _explaining_failure(self, batch_size: int, fused_as_at: int) -> Timeline:
+    def _explaining_failure(self, batch_size: int) -> Timeline:
         try:
             try:
-                return self._record(batch_size, fused_as_at, condition=False)
+                return self._record(batch_size, condition=False)
             except (*fake_private.NEEDS_VALUES, LoopTooLong):
                 raise
             except Exception:  # as from `assert loss.isfinite()`
-                return self._record(batch_size, fused_as_at, condition=True)
+                return self._record(batch_size, condition=True)
         except fake_private.NEEDS_VALUES as error:
             raise ValueError(
                 f"The activations of {type(self.model).__name__} cannot be counted, because their shapes depend on its "
@@ -119,14 +114,14 @@ class Recorder:
                 "Check the example input, or pass a loss_fn(model, batch) that runs only the model and its loss."
             ) from error
 
-    def _record(self, batch_size: int, fused_as_at: int, condition: bool) -> Timeline:
+    def _record(self, batch_size: int, condition: bool) -> Timeline:
         run, half = FakeRun(condition, self.device_type == "cuda"), self.settings.precision.half
         log = _Log(run)
         rules = cuda_rules() if self.device_type == "cuda" else contextlib.nullcontext()
         with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad(), _on_the_cpu(), rules:
             warnings.simplefilter("ignore")  # `self.log` complains that there is no Trainer
             offload = FakeOffload(run) if self.settings.activation_offload and self.dtypes is not None else None
-            twin = self._twin(run, log, fused_as_at / batch_size, offload)
+            twin = self._twin(run, log, offload)
             with run, fake_private.without_logged_failures(), tiles.planned_for(self.device_type):
                 batch = self.example.resized(batch_size)
                 with torch.autocast("cpu", half, enabled=half is not None):
@@ -137,7 +132,7 @@ class Recorder:
         before, at = np.array(log.levels, dtype=np.float64).T
         return Timeline(log.events, before, at, offload.host_bytes if offload else 0)
 
-    def _twin(self, run: FakeRun, log: _Log, scale: float, offload: FakeOffload | None) -> nn.Module:
+    def _twin(self, run: FakeRun, log: _Log, offload: FakeOffload | None) -> nn.Module:
         copies = self._copies(run)
         twin = copy.deepcopy(self.model, copies)
         params = [copies[id(info.param)] for info in self.found.params]
@@ -152,7 +147,7 @@ class Recorder:
         for module in filter(_is_quantised, self.model.modules()):
             vars(copies[id(module)])["forward"] = partial(stand_ins.quantised_linear, copies[id(module)])
         if self.dtypes is not None:
-            self._hook_as_the_engine_does(twin, params, log, scale)
+            self._hook_as_the_engine_does(twin, params)
             split_and_route(twin, self.settings, self.devices, log.note_summed)
             for module, units in self.found.units.needs.items():
                 log.watch_forward(copies[id(module)], units)
@@ -181,21 +176,19 @@ class Recorder:
                     copies[id(tensor)] = run.fake(tensor)
         return copies
 
-    def _hook_as_the_engine_does(self, twin: nn.Module, params: list[Tensor], log: _Log, scale: float) -> None:
-        threshold = DEVICE_THRESHOLD if self.device_type == "cuda" else HOST_THRESHOLD
+    def _hook_as_the_engine_does(self, twin: nn.Module, params: list[Tensor]) -> None:
         given = {param: info.given_dtype for info, param in zip(self.found.params, params, strict=True)}
         for module in twin.modules():
-            weight, origin = torch_private.own_parameters(module).get("weight"), origin_of(type(module).forward)
-            if weight not in given or origin not in FUSABLE or "forward" in vars(module):
-                continue
-            fuses = weight.numel() >= threshold.weights
-            if origin == EMBEDDING:
-                forward = partial(stand_ins.embedding, module, given[weight], fuses, scale, log.note_fused)
-                vars(module)["forward"] = forward
-            elif fuses:
-                vars(module)["forward"] = partial(stand_ins.fused_linear, module, threshold, scale, log.note_fused)
+            weight = torch_private.own_parameters(module).get("weight")
+            if weight in given and origin_of(type(module).forward) == EMBEDDING:
+                module.register_forward_hook(partial(_as_a_fused_embedding, given[weight]), prepend=True)
         halves = {param for param in params if param.dtype == self.settings.precision.half}
         install_casts(twin, self.settings.precision, torch.device("cpu"), halves)
+
+
+def _as_a_fused_embedding(dtype: torch.dtype, embedding: Any, inputs: Any, rows: Tensor) -> Tensor:
+    """It widens its rows. Its gradient needs no temporary of the table's size, and neither does that of a sum."""
+    return rows.detach().to(dtype) + embedding.weight.sum(dtype=embedding.weight.dtype)
 
 
 def _allow_operations(run: FakeRun, count: float, *_: Any) -> None:
@@ -231,9 +224,6 @@ class _Log:
             self._last_read = unit
             self.note(Event.READ, unit)
 
-    def note_fused(self, param: Tensor) -> None:
-        self.note(Event.FUSED, self._numbers[id(param)])
-
     def note_summed(self, param: Tensor) -> None:
         self.note(Event.SUMMED, self._numbers[id(param)])
 
@@ -246,12 +236,11 @@ class _Log:
         module.register_forward_hook(partial(note_all, Event.LEAVE))
 
     def watch_gradients(self, params: list[Tensor], but: set[Tensor]) -> None:
-        def arrived(number: int, grad: Tensor | None) -> None:
-            self.note(Event.NO_GRADIENT if grad is None else Event.GRADIENT, number)
+        def arrived(number: int, param: Tensor) -> None:
+            param.grad = None  # From here on, the memory that it takes depends on the buckets.
+            self.note(Event.GRADIENT, number)
 
         for number, param in enumerate(params):
             self._numbers[id(param)] = number
             if param.requires_grad and param not in but:
-                param.register_hook(partial(arrived, number))
-                # From here on, how long a gradient lives depends on the buckets.
-                param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+                param.register_post_accumulate_grad_hook(partial(arrived, number))

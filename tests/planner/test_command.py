@@ -61,12 +61,12 @@ def test_llama_8b_on_four_small_devices_needs_checkpointing_and_offload(capsys, 
     question = "--devices 4 --memory 24GB --batch-size 2 --sequence-length 2048"
     result = planned(capsys, tmp_path, *question.split())
     assert result["recommended"] == result["with_checkpointing"] and result["activations_counted"]
-    # For each token: three fp32 copies of the logits, and each layer's bf16 input. Offload leaves a quarter of the
+    # For each token: three fp32 copies of the logits, and each layer's fp32 input. Offload leaves a quarter of the
     # bf16 weights, and the head is gathered.
-    expected = 4096 * (3 * 4 * 128256 + 32 * 2 * 4096) + 2 * 8.03e9 / 4 + 2 * 4096 * 128256
+    expected = 4096 * (3 * 4 * 128256 + 32 * 4 * 4096) + 2 * 8.03e9 / 4 + 2 * 4096 * 128256
     way_out = result["with_checkpointing"]
     assert way_out["peak_bytes"] == pytest.approx(expected, rel=0.03)
-    assert way_out["largest_batch"] == 4
+    assert way_out["largest_batch"] == 3
     assert way_out["trainer_arguments"] == (
         'devices=4, strategy=GroupShardedStrategy(stage=3, offload=True, dtype="bf16", '
         'activation_checkpointing=["LlamaDecoderLayer"], checkpoint_format="sharded")'

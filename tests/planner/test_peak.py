@@ -67,6 +67,8 @@ def peaks(name, options):
             ("short GPT", {"stage": 3}),  # its peak is at the end of backward, where the tied embedding is sent
             ("short GPT", {"stage": 3, "dtype": "fp32"}),
             ("short GPT", {"stage": 1}),
+            ("short GPT", {"stage": 3, "dtype": "fp32"}),
+            ("short GPT", {"stage": 1}),
             ("LoRA", {"stage": 3}),
             ("LSTM", {"stage": 3}),
             ("narrowing LSTM", {"stage": 2, "dtype": "fp32"}),
