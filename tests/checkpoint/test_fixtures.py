@@ -1,4 +1,4 @@
-"""Checkpoints of every released format version must keep opening. Never write these files again."""
+"""Checkpoints of every release must keep opening. Never write these files again."""
 
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from tests.checkpoint.models import EPOCH, FORMATS, Everything, fit
 from tests.checkpoint.support import assert_same
 
 DATA = Path(__file__).parents[1] / "data"
-VERSIONS = range(1, FORMAT_VERSION + 1)
+# A folder's format version, and the ranks that resume it. Releases have added optional entries to version 1: 0.2.0 a
+# checksum, and 0.3.0 the parameters' names and each rank's state, which only as many ranks as saved it get back.
+FIXTURES = {"version_1": (1, 1), "release_0.2.0": (1, 1), "release_0.3.0": (1, 2)}
 
 
 def tensors_of(state):
@@ -29,9 +31,14 @@ def _resume(folder):
         assert runner.lr_scheduler_configs[0].scheduler.last_epoch == runner.lightning_module.counter.calls == 2 * EPOCH
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_checkpoints_of_each_version_resume(version):
+@pytest.mark.parametrize("name", FIXTURES)
+def test_checkpoints_of_each_release_resume(name):
+    version, world = FIXTURES[name]
     for kind in FORMATS:
-        summary = summarise(DATA / f"version_{version}" / f"{kind}.ckpt", verify=True)
+        summary = summarise(DATA / name / f"{kind}.ckpt", verify=True)
         assert (summary["format"], summary["format_version"], summary["complete"]) == (kind, version, True)
-    ranks.run(1, _resume, DATA / f"version_{version}")
+    ranks.run(world, _resume, DATA / name)
+
+
+def test_every_format_version_has_a_fixture():
+    assert {version for version, _ in FIXTURES.values()} == set(range(1, FORMAT_VERSION + 1))
