@@ -22,7 +22,7 @@ from lightning_shard.plugin.precision import GroupShardedPrecision
 from lightning_shard.plugin.strategy import GroupShardedStrategy
 from lightning_shard.step_statistics import StepStatistics
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckpointError",
     "DistributedFusedLamb",

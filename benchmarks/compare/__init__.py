@@ -1,1 +1,1 @@
-"""Step time and memory beside DDP, FSDP2 and DeepSpeed. The method is in docs/performance.md."""
+"""Step time and memory beside DDP, FSDP2 and DeepSpeed. The method is in benchmarks/README.md."""
