@@ -14,7 +14,8 @@ BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
 def is_real_gpu(device: torch.device | str) -> bool:
     """The simulated device has the type "cuda" too, and only its name tells it apart."""
-    return torch.device(device).type == "cuda" and torch.cuda.get_device_name() != PROPERTIES.name
+    is_cuda = torch.device(device).type == "cuda" and torch.cuda.is_available()
+    return is_cuda and torch.cuda.get_device_name() != PROPERTIES.name
 
 
 def compile_backend(device: torch.device) -> str:

@@ -84,7 +84,8 @@ def gpt2():
 
     torch.manual_seed(0)
     dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_head=2, n_layer=3, use_cache=False, **dropout))
+    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 16, "n_head": 2, "n_layer": 3}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, use_cache=False, **dropout))
 
     def loss(step):
         ids = torch.randint(32, (2, 6), generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
