@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -54,6 +55,25 @@ def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 def set_module_versions(state_dict: OrderedDict[str, Any], versions: Mapping[str, Any]) -> None:
     state_dict._metadata = OrderedDict(versions)  # type: ignore[attr-defined]
+
+
+def add_last_load_hook(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
+    """A `load_state_dict` pre-hook that runs after all others, also those added later. Returns what removes it."""
+    handle = module.register_load_state_dict_pre_hook(hook)
+    if "_load_from_state_dict" in vars(module):
+        return handle.remove
+
+    def _load_from_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if handle.id in self._load_state_dict_pre_hooks:
+            self._load_state_dict_pre_hooks.move_to_end(handle.id)  # type: ignore[attr-defined]
+        return type(self)._load_from_state_dict(self, *args, **kwargs)
+
+    def remove() -> None:
+        handle.remove()
+        vars(module).pop("_load_from_state_dict", None)
+
+    vars(module)["_load_from_state_dict"] = MethodType(_load_from_state_dict, module)
+    return remove
 
 
 def convolving_method(module: nn.Module) -> Any:

@@ -11,27 +11,28 @@ import torch
 NEWEST_TESTED = "2.16.0"
 _NAMES = {
     "torch.Tensor": "_backward_hooks _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks _version",
-    "torch.UntypedStorage": "_cdata",
     "torch._C": "DisableTorchFunction DisableTorchFunctionSubclass DispatchKeySet TensorBase "
     "_AutoDispatchBelowAutograd _AutoDispatchBelowADInplaceOrView "
     "_DisableTorchDispatch _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
     "_SetExcludeDispatchKeyGuard _are_functorch_transforms_active _current_autograd_node "
     "_current_graph_task_id _disabled_torch_function_impl _dispatch_get_registrations_for_dispatch_key "
     "_dispatch_keys _has_storage _set_throw_on_mutable_data_ptr _is_torch_function_mode_enabled _is_tracing "
-    "_len_torch_dispatch_stack _parse_dispatch_key _storage_Use_Count _storage_address "
+    "_len_torch_dispatch_stack _parse_dispatch_key _storage_address "
     "_swap_tensor_impl _will_engine_execute_node",
     "torch._C.DispatchKey": "AutocastCPU AutocastIPU CompositeImplicitAutograd Python",
-    "torch._C._autograd": "_enable_record_function _profiler_enabled _top_saved_tensors_default_hooks",
+    "torch._C._autograd": "_enable_record_function _pop_saved_tensors_default_hooks _profiler_enabled "
+    "_push_saved_tensors_default_hooks _top_saved_tensors_default_hooks",
     "torch._C._dynamo.eval_frame._FrameAction": "SKIP",
     "torch._C._dynamo.eval_frame": "_FrameExecStrategy set_code_exec_strategy",
     "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
     "torch": "_fused_adam_ _fused_adamw_ _lazy_clone _neg_view",
+    "torch._inductor.config.triton": "cudagraphs",
     "torch._guards.CompileContext": "try_get",
     "torch._subclasses.fake_tensor": "DataDependentOutputException DynamicOutputShapeException FakeTensorMode "
     "UnsupportedOperatorException",
     "torch._subclasses.fake_tensor.FakeTensor": "__module__",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
-    "torch.autograd.Variable._execution_engine": "queue_callback",
+    "torch.autograd.Variable._execution_engine": "is_checkpoint_valid queue_callback",
     "torch.cpu": "_is_amx_fp16_supported _is_avx512_bf16_supported",
     "torch.default_generator": "_cdata",
     "torch.distributed.ProcessGroup": "_get_sequence_number_for_group",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext
+from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -134,6 +135,11 @@ def with_callers_autocast() -> Iterator[None]:
 def in_compiler() -> bool:
     """On torch 2.11, `is_compiling` holds only in the code that is being traced, and not in the compiler's own."""
     return torch.compiler.is_compiling() or CompileContext.try_get() is not None
+
+
+def records_cuda_graphs() -> bool:
+    """While the compiler runs: whether its `mode` or options ask for them."""
+    return inductor_config.triton.cudagraphs
 
 
 def is_composite(op: Any) -> bool:

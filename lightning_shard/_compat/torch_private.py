@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -29,6 +30,8 @@ make_subclass: Any = Tensor._make_subclass
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 # Whether the running backward pass will execute a node. It raises for a leaf whose gradient `autograd.grad` returns.
 will_execute: Callable[[Any], bool] = torch._C._will_engine_execute_node
+# True in a plain `backward()`. With `inputs`, and in `autograd.grad`, each node has to be asked for.
+backward_reaches_all_leaves: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 profiling = torch._C._autograd._profiler_enabled
 record_operations = torch._C._autograd._enable_record_function  # on this thread
 MODULE_HOOK_TABLES = {name for name in vars(nn.Module()) if "_hooks" in name}
@@ -43,8 +46,8 @@ in_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_a
 
 # Readers for `read_all`. Unlike attribute access, they get round a subclass's own properties.
 _BASE = vars(torch._C.TensorBase)
-GRAD, REQUIRES_GRAD, SHAPE, VERSION, POST_ACCUMULATE_HOOKS = (
-    _BASE[name].__get__ for name in ("grad", "requires_grad", "shape", "_version", "_post_accumulate_grad_hooks")
+GRAD, REQUIRES_GRAD, VERSION, POST_ACCUMULATE_HOOKS = (
+    _BASE[name].__get__ for name in ("grad", "requires_grad", "_version", "_post_accumulate_grad_hooks")
 )
 BACKWARD_HOOKS, GET_DATA = _BASE["_backward_hooks"].__get__, _BASE["data"].__get__
 DATA_PTR, STORAGE_OFFSET = _BASE["data_ptr"], _BASE["storage_offset"]
@@ -115,8 +118,10 @@ def in_function_mode() -> bool:
     return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
-def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+# The innermost pair of saved-tensor hooks, or None.
+saved_tensor_hooks: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 
 
 def hidden_from_selective_checkpointing(pack: F, outer: Any = None) -> F:
@@ -134,11 +139,6 @@ def is_trained_with_hooks(param: Tensor, count: int) -> bool:
     with without_subclass_overrides():
         hooks = len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ())
         return hooks == count and param.requires_grad
-
-
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors, storage objects and slices of storage share this memory."""
-    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def local_tensor(tensor: Tensor) -> Tensor:

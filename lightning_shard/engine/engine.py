@@ -28,6 +28,7 @@ from lightning_shard.engine.hooks.quantised_layers import adapt_layers
 from lightning_shard.engine.hooks.wrappers import refuse_ddp_wrappers
 from lightning_shard.engine.hooks.zero_grad import release_in_zero_grad
 from lightning_shard.engine.params.bucket import BucketContext, sharded_param_of
+from lightning_shard.engine.params.early_views import EarlyViews
 from lightning_shard.engine.params.given_values import GivenValues
 from lightning_shard.engine.params.quantised import QuantisedWeights, finish_quantising, with_carriers
 from lightning_shard.engine.params.transient import Transient
@@ -67,7 +68,10 @@ class Engine(Transient):
         sync_buffers_after_steps: bool = False,
     ) -> None:
         """With no optimizer, the model is laid out for evaluation, until a backward pass shows otherwise."""
-        self.root, self.settings, self.mesh, self.loss_scale = root, settings, mesh, loss_scale
+        self.root = root
+        self.settings = settings
+        self.mesh = mesh
+        self.loss_scale = loss_scale
 
         # Everything that can refuse comes before anything that changes the model.
         require_private_names()
@@ -121,12 +125,14 @@ class Engine(Transient):
 
         for param in self.weights.params:
             param.grad = None
+        early_views = EarlyViews(self.weights.sharded_params, mesh.device)
         given = GivenValues(self.weights.sharded_params, materializer, mesh)
         with given.announced(specs, settings):
             self.weights.lay_out(self.weights.sharded_params, specs, given)
         self.reducer.track(self.weights.buckets, self.weights.sharded_params)
         materializer.close()
-        self.weights.early_views.redirect()
+        self.weights.local_writes.exports = early_views.redirect()
+        self.weights.local_writes.renew_exports()
 
         self._undo = contextlib.ExitStack()
         for param in self.weights.params:
@@ -203,7 +209,8 @@ class Engine(Transient):
                 shard.retire()
         self._replanner.shards = shards
         for index, shard in enumerate(shards):
-            shard.index, shard.context = index, self._step_context
+            shard.index = index
+            shard.context = self._step_context
             shard.sharded_params = {sharded.param: sharded for sharded in self.weights.sharded_params}
         if replan:
             self._replanner(regroup=True)

@@ -8,7 +8,8 @@ import torch
 
 from lightning_shard import shard_optimizer
 from tests import ranks
-from tests.training import Module, Net, batches, loader, loss_of, strategy, trainer
+from tests.accelerator import support
+from tests.training import Module, Net, batches, loader, loss_of, sgd, small, strategy, trainer
 
 
 def offload_with(make_optimizer):
@@ -59,3 +60,28 @@ def error_of_a_fit(moves_it):
 def test_a_copy_from_configure_optimizers_is_on_the_host_until_it_is_moved():
     assert "on the same device" in ranks.run_simulated(1, error_of_a_fit, moves_it=False)[0]
     assert ranks.run_simulated(1, error_of_a_fit, moves_it=True)[0] == "another error"
+
+
+def compile_for_cuda_graphs(stage):
+    """Inductor cannot run here, so its option is set as it sets it: around the backend."""
+
+    def backend(graph, inputs):
+        with torch._inductor.config.patch(torch._inductor.list_mode_options("reduce-overhead")):
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    model = Net()
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    shard_optimizer(model, sgd(model.parameters()), dtype="bf16", **small(stage))
+    return support.loss_of(model, 0, 0, torch.bfloat16).isfinite().item()
+
+
+def cuda_graphs_at_each_stage():
+    assert compile_for_cuda_graphs(2)
+    with pytest.raises(RuntimeError, match="which a CUDA graph cannot capture"):
+        compile_for_cuda_graphs(3)
+
+
+def test_cuda_graphs_are_refused_at_stage_3():
+    ranks.run_simulated(1, cuda_graphs_at_each_stage, fresh=True)

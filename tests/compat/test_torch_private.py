@@ -49,16 +49,6 @@ def test_callbacks_run_when_backward_ends():
     assert seen == [(True, "torch::autograd::AccumulateGrad"), (2.0, None)] and not torch_private.in_backward()
 
 
-def test_users_of_a_storage_are_counted():
-    flat = torch.zeros(4)
-    storage = flat.untyped_storage()
-    alone = torch_private.storage_users(storage)
-    aliases = [flat[1:].data, storage[4:8]]
-    assert torch_private.storage_users(storage) == alone + len(aliases)
-    aliases.clear()
-    assert torch_private.storage_users(storage) == alone
-
-
 def test_a_parameter_keeps_its_identity_on_other_memory():
     for device in ("cpu", "meta"):
         param, memory = nn.Parameter(torch.zeros(2, device=device)), torch.ones(2, dtype=torch.bfloat16)
@@ -96,7 +86,6 @@ def test_readers_and_writers_get_around_a_subclass():
     assert torch_private.read_all(torch_private.GRAD, [param])[0] is grad
     for reader, expected in (
         (torch_private.REQUIRES_GRAD, True),
-        (torch_private.SHAPE, (2, 3)),
         (torch_private.VERSION, 1),
         (torch_private.DATA_PTR, address),
         (torch_private.POST_ACCUMULATE_HOOKS, {hook.id: print}),

@@ -1,6 +1,5 @@
 """Draws a scenario from a seed: a model, settings, and a script of actions that the docs allow."""
 
-import itertools
 import random
 from dataclasses import dataclass, replace
 
@@ -173,9 +172,7 @@ class _Script:
     def alone(self, name, /, **arguments):
         """The others go on, or wait for this rank in a collective of their own."""
         self.add(name, **arguments, rank=self.dice.randrange(self.world))
-        recent = itertools.takewhile(lambda action: action.name != "backward", reversed(self.actions))
-        # To read a gradient whose sum is not complete, a rank needs the others to go on.
-        if self.dice.chance(0.5) and not any("rank" in each.arguments and "how" in each.arguments for each in recent):
+        if self.dice.chance(0.5):
             self.add("barrier")
 
     def steady_step(self, **options):
@@ -213,7 +210,7 @@ class _Script:
                 self.before_ranks_meet()
             self.add("backward", batch=self.batch(), **options)
             if not (last and overflows):
-                if "no_sync" not in options and dice.chance(self.rate / 3):
+                if dice.chance(self.rate / 3):
                     self.add("read_gradient", **self.some_read(), rank=dice.randrange(self.world))
                     self.add("barrier")
                 self.strew(*[self.on_gradients] * 5, self.on_weights, self.on_training)
@@ -257,12 +254,7 @@ class _Script:
             case _:
                 read = self.some_read()
                 alone = {"rank": dice.randrange(self.world)} if read["how"] == "norm" and dice.chance(0.5) else {}
-                self.add("read_gradient", **read, **({} if self.has_clamped() else alone))
-
-    def has_clamped(self):
-        """Since the last backward pass. A norm is then measured anew, which another rank's next clamp would spoil."""
-        recent = itertools.takewhile(lambda action: action.name != "backward", reversed(self.actions))
-        return any(action.name == "clip_by_value" or action.arguments.get("how") == "clamp_" for action in recent)
+                self.add("read_gradient", **read, **alone)
 
     def on_weights(self):
         dice, name = self.dice, self.dice.choice(self.names)

@@ -39,12 +39,58 @@ def test_a_view_from_before_sharding_follows_its_weight(frozen):
 
 
 @on_ranks(2)
-def test_an_array_from_before_sharding_cannot_follow_and_says_so():
-    model = small_net()
-    held = model.head.weight.detach().numpy()
-    with pytest.warns(UserWarning, match="shared the memory of head.weight"):
-        Sharded(2, model).train(1)
-    exactly(torch.from_numpy(held), small_net().head.weight.detach())
+def test_an_array_from_before_sharding_follows_its_weight():
+    def script(run):
+        for _ in range(3):
+            run.train(1)
+            for array in run.model.arrays:
+                array *= 0.5
+        return [torch.tensor(array) for array in run.model.arrays], run.model.view.clone()
+
+    def build():
+        model = small_net()
+        model.arrays = [param.detach().numpy() for param in model.head.parameters()]
+        model.view = model.head.bias.data[1:]
+        return model
+
+    compare(script, build)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@on_ranks(2)
+def test_a_tie_through_data_is_refused_and_a_swap_is_not(name):
+    def pair(run):
+        return [getattr(layer, name) for layer in run.model.twins]
+
+    def build():
+        model = small_net()
+        model.twins = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+        return model
+
+    def swap(run):
+        first, second = pair(run)
+        first.data, second.data = second.data, first.data
+        run.train(1)
+
+    compare(swap, build)
+    for stage in STAGES:
+        run = Sharded(stage, build(), dtype="bf16")
+        first, second = pair(run)
+        second.data = first.data
+        with pytest.raises(RuntimeError, match=f"twins.0.{name} and twins.1.{name} were made to share"):
+            run.train(1)
+
+
+@on_ranks(2)
+def test_a_load_hook_that_is_added_after_sharding_sees_the_loaded_values():
+    def halve(module, state, prefix, *_):
+        state[prefix + "weight"] = state[prefix + "weight"] / 2
+
+    def script(run):
+        run.model.head.register_load_state_dict_pre_hook(halve)
+        run.model.load_state_dict(small_net(seed=1).state_dict())
+
+    compare(script)
 
 
 @on_ranks(2)

@@ -457,3 +457,36 @@ def test_a_gradient_that_is_assigned_to_a_frozen_parameter_is_applied():
     expected = script(Ordinary(reference, sgd(reference.parameters())))
     for stage in STAGES:
         assert_close(script(Sharded(stage, with_frozen_head(), dtype="bf16")), expected)
+
+
+@on_ranks(2)
+def test_a_kept_view_of_a_gradient_follows_it_until_it_is_set_to_none():
+    def script(run):
+        run.backward(0)
+        views = [param.grad.view(-1) for param in run.params]
+        seen = []
+        for index in (1, 2):
+            run.backward(index)
+            seen.append(torch.cat(views))
+            views[0].mul_(2)
+            run.optimizer.step()
+            run.optimizer.zero_grad(set_to_none=False)
+            seen.append(torch.cat(views))
+        run.backward(3)
+        run.train(1)
+        return seen, views
+
+    compare(script)
+
+
+@on_ranks(2)
+def test_the_old_data_of_a_gradient_can_be_put_back():
+    def between(run):
+        grad = run.model.head.weight.grad
+        old = grad.data
+        grad.data = torch.ones_like(old)
+        seen = grad.clone(), old.clone()
+        grad.data = old
+        return seen
+
+    compare(lambda run: run.train(2, between))

@@ -2,7 +2,9 @@
 
 import abc
 import copy
+import functools
 import io
+import pickle
 import warnings
 from unittest import mock
 
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 
-from tests.engine.side_by_side import Sharded, compare, exactly, naming, on_ranks, small_net
+from tests.engine.side_by_side import Ordinary, Sharded, compare, exactly, naming, on_ranks, small_net
 from tests.training import STAGES, adamw, sgd
 
 
@@ -243,3 +245,16 @@ class SharesItsWork(torch.optim.SGD):
 def test_an_optimizer_with_collectives_of_its_own_is_refused_by_name():
     with pytest.raises(ValueError, match=r"SharesItsWork cannot be sharded: it runs collectives.*single device"):
         Sharded(2, make_optimizer=lambda params: SharesItsWork(params, 0.05))
+
+
+@pytest.mark.parametrize("make_optimizer", [sgd, functools.partial(torch.optim.Adafactor, lr=0.01)])
+@on_ranks(2)
+def test_a_pickle_of_the_model_and_its_optimizer_trains_on(make_optimizer):
+    def script(run):
+        run.train(2)
+        model, optimizer = pickle.loads(pickle.dumps((run.model, run.optimizer)))
+        assert type(optimizer).__module__.startswith("torch.")
+        Ordinary(model, optimizer).train(1)
+        return model.state_dict()
+
+    compare(script, make_optimizer=make_optimizer)

@@ -20,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightning_shard import RanksDiverged
-from lightning_shard.engine.comm import control
+from lightning_shard.engine.comm import requests
 from tests import ranks
 from tests.engine.side_by_side import Ordinary, Sharded, compare, exactly, naming, on_ranks, small_net
 from tests.training import FP32, STAGES, Net, batch, sgd
@@ -105,6 +105,39 @@ def test_one_rank_takes_the_optimizers_state_dict(waits):
         run.train(1)
 
 
+@pytest.mark.parametrize("shard_size", [1, 2])
+@on_ranks(2)
+def test_one_rank_reads_gradients_under_no_sync_while_the_other_waits(shard_size):
+    def script(run):
+        seen = []
+        for index in range(2):
+            with run.no_sync():
+                run.backward(index)
+            if run.first:
+                grads = [param.grad for param in run.params]
+                seen += [nn.utils.get_total_norm(grads), grads[0].abs().max(), grads[2].flatten().clone()]
+            dist.barrier()
+        run.backward(2)
+        run.optimizer.step()
+        return seen
+
+    compare(script, shard_size=shard_size)
+
+
+def edit_a_view_of_an_open_sum():
+    run = Sharded(2)
+    with run.no_sync():
+        run.backward(0)
+    if run.first:
+        run.params[0].grad.view(-1).zero_()
+    dist.barrier()
+    run.backward(1)
+
+
+def test_its_edit_of_what_it_has_read_there_is_an_error():
+    assert "stem.weight was edited on one rank" in ranks.errors(2, edit_a_view_of_an_open_sum, limit=30)[0]
+
+
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_rank_that_has_read_alone_does_not_edit_under_a_slower_one():
@@ -121,7 +154,7 @@ def test_a_rank_that_has_read_alone_does_not_edit_under_a_slower_one():
 
         return run.train(2, look)
 
-    with mock.patch.dict(control._PATIENCE, {control.Request.READ_GRADIENT: 0.05}):
+    with mock.patch.dict(requests.PATIENCE, {requests.Request.READ_GRADIENT: 0.05}):
         compare(script)
 
 

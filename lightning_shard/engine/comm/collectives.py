@@ -45,8 +45,10 @@ class Transfer:
         self.scratch: list[Tensor] = []  # see Note [Buffer lifetime]
 
     def wait(self) -> None:
-        works, self.works = self.works, ()
-        afterwards, self.afterwards = self.afterwards, []
+        works = self.works
+        self.works = ()
+        afterwards = self.afterwards
+        self.afterwards = []
         if works and (meter.users or profiling()):
             with waiting("transfers", self.name, self.mesh.device):
                 self.mesh.network.wait(works, self.ticket)
@@ -108,7 +110,7 @@ def _explained(collective: F, range_name: Literal["gather", "reduce"] | None = N
                     return collective(mesh, *args, **kwargs)
             return collective(mesh, *args, **kwargs)
         except RuntimeError as error:
-            if "gloo" in str(error).lower():
+            if mesh.network.is_of_transport(error):
                 raise mesh.network.explain(error) from error
             raise
 

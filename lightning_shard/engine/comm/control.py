@@ -16,16 +16,12 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import struct
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from enum import IntEnum, auto
-from functools import lru_cache, partial
-from itertools import accumulate, pairwise
-from operator import lshift
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -35,53 +31,38 @@ from torch import Tensor
 from lightning_shard._compat.subclass_private import outside_transforms
 from lightning_shard._compat.torch_private import in_backward, is_tracing
 from lightning_shard.engine.comm.before_collectives import call_before_collectives
+from lightning_shard.engine.comm.messages import (
+    INTEGERS,
+    MESSAGE_BYTES,
+    exchange_messages,
+    pack_masks,
+    spread,
+    unpack_masks,
+)
 from lightning_shard.engine.comm.network import Network
 from lightning_shard.engine.comm.peers import Peers
 from lightning_shard.engine.comm.profiling import waiting
+from lightning_shard.engine.comm.requests import (
+    CHANNEL_BITS,
+    DETAIL_BITS,
+    PATIENCE,
+    POLLS,
+    REPLAYABLE,
+    Request,
+    decode,
+    encode,
+)
 from lightning_shard.engine.comm.schedule import WANTED_BITS, Schedule, log
 from lightning_shard.engine.comm.serving import Offer, Refused
 from lightning_shard.engine.comm.watchdog import Watchdog
 from lightning_shard.errors import RankFailure, RanksDiverged
 
 T = TypeVar("T")
-_INDEX_BITS, _CHANNEL_BITS, _DETAIL_BITS = 24, 16, 18
 
-# A round's message: five integers, of which the ranks take the maximum, and then bits, of which they take the union.
-_INTEGERS, _MESSAGE_BYTES = struct.Struct("5q"), 4096
-_HAS_NEW_TAILS, _LOST_A_MODEL, _WITHDRAWN, _NEWS_BITS = 1, 2, 4, 3
-_MASK_BITS = 8 * (_MESSAGE_BYTES - _INTEGERS.size) - _NEWS_BITS - WANTED_BITS
-
-
-class Request(IntEnum):
-    """Higher is handled first. Work that comes earlier in a step ranks higher, so that a rank behind catches up."""
-
-    EDIT = auto()
-    FINISH_GRADIENTS = auto()
-    RELEASE_GRADIENTS = auto()
-    CATCH_UP = auto()
-    WRITE = auto()
-    SAVE_OPTIMIZER = auto()
-    READ_GRADIENT = auto()
-    READ_STATE = auto()
-    GATHER_FOR_BACKWARD = auto()
-    REDUCE = auto()
-    READ_MASTERS = auto()
-    GATHER_FOR_A_READ = auto()
-    GATHER_FOR_FORWARD = auto()
-    GATHER_AGAIN = auto()
-
-
-_KINDS = {int(kind): kind for kind in Request}
-# These need no handler: a rank only wants to know that all have come, or whether all have made the same.
-_POLLS = (Request.CATCH_UP, Request.EDIT, Request.WRITE, Request.SAVE_OPTIMIZER)
-# Seconds for which a request waits for a rank that is only slow. They are more where going on alone costs much.
-_PATIENCE = (
-    dict.fromkeys(Request, 2.0) | dict.fromkeys(_POLLS, 60.0) | dict.fromkeys((Request.EDIT, Request.REDUCE), math.inf)
-)
-# Their handlers need no exchange of their own, and do no harm if no rank has asked.
-_REPLAYABLE = (Request.GATHER_FOR_FORWARD, Request.GATHER_FOR_BACKWARD, Request.REDUCE)
-# Backward needs the model's last parts first. All else needs its first parts first, so there the index is inverted.
-_INDEX_FLIP = dict.fromkeys(Request, 2**_INDEX_BITS - 1) | {Request.REDUCE: 0, Request.GATHER_FOR_BACKWARD: 0}
+# The lowest bits of a round's message.
+_HAS_NEW_TAILS, _LOST_A_MODEL, _WITHDRAWN = 1, 2, 4
+_FLAG_BITS = 3
+_MASK_BITS = 8 * (MESSAGE_BYTES - INTEGERS.size) - _FLAG_BITS - WANTED_BITS
 
 
 class Answer(NamedTuple):
@@ -100,10 +81,11 @@ class Channel:
     """One sharded model's requests, and who handles each kind. Making one is collective."""
 
     def __init__(self, control: Control, replay: bool = True) -> None:
-        self.handlers: dict[Request, Callable[[int], Any]] = dict.fromkeys(_POLLS, lambda index: None)
+        self.handlers: dict[Request, Callable[[int], Any]] = dict.fromkeys(POLLS, lambda index: None)
         self.offers: dict[str, Callable[..., Offer]] = {}  # what other ranks may fetch, by kind
         self.replay = replay
-        self._control, self._number = control, control.register(self)
+        self._control = control
+        self._number = control.register(self)
         self._is_alone = control.network.size == 1
         self.has_fetched = False  # since it last let the others catch up
 
@@ -111,7 +93,7 @@ class Channel:
         """Not collective: it returns once all ranks are bound to run the handler, and this one has."""
         if self._is_alone and not is_tracing():
             return Answer(self.handlers[kind](index), True)
-        answer = self._control.request(_encode(self._number, kind, index, detail), purpose, None)
+        answer = self._control.request(encode(self._number, kind, index, detail), purpose, None)
         assert answer is not None
         return answer
 
@@ -119,7 +101,7 @@ class Channel:
         """As `request`, but None if no rank is going to run the handler: see Note [Withdrawal]."""
         if self._is_alone and not is_tracing():
             return Answer(self.handlers[kind](index), True) if self._control.network.current else None
-        return self._control.request(_encode(self._number, kind, index, detail), purpose, _PATIENCE[kind])
+        return self._control.request(encode(self._number, kind, index, detail), purpose, PATIENCE[kind])
 
     def fetch(self, rank: int, name: Sequence[Any], version: int) -> Tensor:
         """What the rank offers under this name, on the host."""
@@ -181,7 +163,7 @@ class Control:
     def register(self, channel: Channel) -> int:
         """Gives a channel the number by which all ranks know it. Collective."""
         number = int(self.maximum(torch.tensor([self._next_channel], device="cpu")))
-        self._next_channel = (number + 1) % 2**_CHANNEL_BITS
+        self._next_channel = (number + 1) % 2**CHANNEL_BITS
         self._channels[number] = weakref.ref(channel)
         return number
 
@@ -196,7 +178,7 @@ class Control:
                 return None
             highest, lowest, *_ = outcome[0]
             result = self._handle_chosen(highest)
-            if highest >> _DETAIL_BITS == code >> _DETAIL_BITS:
+            if highest >> DETAIL_BITS == code >> DETAIL_BITS:
                 if self.schedule.is_past_plan:
                     log.debug("Rank %d asks for %s, beyond the plan.", self.network.rank, purpose)
                 return Answer(result, highest == -lowest)
@@ -240,7 +222,7 @@ class Control:
         while True:
             if self.schedule.due:
                 self._replay(0, place)
-            own = _pack(carried.read(), carried.widths) if carried else 0
+            own = pack_masks(carried.read(), carried.widths) if carried else 0
             outcome = self._round((0, 0, tag, -tag, signal), own, place, patience)
             if outcome is None:
                 return None
@@ -260,7 +242,7 @@ class Control:
             self._serving = []
         if masks is None:
             return highest_signal, []
-        return highest_signal, _unpack(bits, masks.widths) if carried else self.union(masks.read(), masks.widths)
+        return highest_signal, unpack_masks(bits, masks.widths) if carried else self.union(masks.read(), masks.widths)
 
     def recover(self) -> bool:
         """After a failure, whether all ranks have come together again."""
@@ -294,17 +276,17 @@ class Control:
         """The bitwise or, over all ranks, of masks of so many bits. The ranks must be known to be together."""
         if self.network.size == 1 or not any(widths):
             return masks
-        data = bytearray(_pack(masks, widths).to_bytes(-(-sum(widths) // 8), "little"))
+        data = bytearray(pack_masks(masks, widths).to_bytes(-(-sum(widths) // 8), "little"))
         with waiting("ranks", "the exchange of masks"):
             self._spread(torch.frombuffer(data, dtype=torch.uint8), torch.bitwise_or)
-        return _unpack(int.from_bytes(data, "little"), widths)
+        return unpack_masks(int.from_bytes(data, "little"), widths)
 
     def _spread(self, values: Tensor, combine: Callable[..., Any]) -> Tensor:
         if self.network.size == 1:
             return values
         group = self.group
         try:
-            return _spread(group, values, combine)
+            return spread(group, values, combine)
         except RankFailure:
             raise
         except RuntimeError as error:
@@ -331,7 +313,8 @@ class Control:
             )
         if self.network.failure is not None and not self.recover():
             raise RankFailure(f"Not all ranks are left for {purpose}. {self.network.failure}")
-        before, self._user_collectives = self._user_collectives, self.network.user_collectives()
+        before = self._user_collectives
+        self._user_collectives = self.network.user_collectives()
         if before != self._user_collectives:
             self._note_tail()
 
@@ -367,7 +350,7 @@ class Control:
         """Handles what is due, up to this rank's own request. Whether that was among it."""
         schedule, found = self.schedule, False
         while schedule.due and not found:
-            found = schedule.due[0] >> _DETAIL_BITS == own >> _DETAIL_BITS
+            found = schedule.due[0] >> DETAIL_BITS == own >> DETAIL_BITS
             self._handle(schedule.take(found))
         if not schedule.due:
             self._serving = []
@@ -382,29 +365,29 @@ class Control:
         while True:
             # The collector may free a deleted model on one rank long before another, so the ranks tell each other.
             self._serving = [reference() for reference in self._channels.values()]
-            news = _HAS_NEW_TAILS * bool(self._new_tails) | _LOST_A_MODEL * (None in self._serving)
+            flags = _HAS_NEW_TAILS * bool(self._new_tails) | _LOST_A_MODEL * (None in self._serving)
             with waiting("ranks", purpose):
                 message = self._exchange(
-                    integers, (masks << WANTED_BITS | self.schedule.wanted), news, purpose, patience
+                    integers, (masks << WANTED_BITS | self.schedule.wanted), flags, purpose, patience
                 )
             if message is None:
                 self._serving = []
                 return None
-            bits, news = divmod(int.from_bytes(message[_INTEGERS.size :], "little"), 1 << _NEWS_BITS)
-            if not news & _WITHDRAWN:
+            bits, flags = divmod(int.from_bytes(message[INTEGERS.size :], "little"), 1 << _FLAG_BITS)
+            if not flags & _WITHDRAWN:
                 break
         self.schedule.note_round(bits & (1 << WANTED_BITS) - 1)
-        if news & _HAS_NEW_TAILS:
+        if flags & _HAS_NEW_TAILS:
             self.schedule.add_tails(set().union(*self.all_gather_object(self._new_tails)))
             self._new_tails = set()
-        if news & _LOST_A_MODEL:
+        if flags & _LOST_A_MODEL:
             self.schedule.forget("a sharded model has been deleted")
             held = zip(self._channels.items(), self._serving, strict=True)
             self._channels = {number: reference for (number, reference), channel in held if channel is not None}
-        return _INTEGERS.unpack_from(message), bits >> WANTED_BITS
+        return INTEGERS.unpack_from(message), bits >> WANTED_BITS
 
     def _exchange(
-        self, integers: tuple[int, ...], bits: int, news: int, purpose: str, patience: float | None
+        self, integers: tuple[int, ...], bits: int, flags: int, purpose: str, patience: float | None
     ) -> bytearray | None:
         """Enters the next round, once the last has ended. Returns all ranks' messages combined."""
         peers, group = self.peers, self.group
@@ -415,9 +398,9 @@ class Control:
             if left is not None:
                 left.result()
                 peers.left_round = None
-            bits = bits << _NEWS_BITS | news | _WITHDRAWN * peers.enter_round()
-            message = bytearray(_INTEGERS.pack(*integers) + bits.to_bytes(_MESSAGE_BYTES - _INTEGERS.size, "little"))
-            exchange = partial(_exchange_messages, group, message)
+            bits = bits << _FLAG_BITS | flags | _WITHDRAWN * peers.enter_round()
+            message = bytearray(INTEGERS.pack(*integers) + bits.to_bytes(MESSAGE_BYTES - INTEGERS.size, "little"))
+            exchange = partial(exchange_messages, group, message)
             return exchange() if patience is None else peers.unless_withdrawn(exchange, patience)
         except RankFailure:
             raise
@@ -430,8 +413,8 @@ class Control:
             self._watchdog.waiting_for = None
 
     def _handle_chosen(self, code: int) -> Any:
-        number, kind, _ = _decode(code)
-        replayable = kind in _REPLAYABLE and self._channel(number).replay
+        number, kind, _ = decode(code)
+        replayable = kind in REPLAYABLE and self._channel(number).replay
         if kind is Request.RELEASE_GRADIENTS:
             self.schedule.note_pause()
         else:
@@ -443,7 +426,7 @@ class Control:
                 self._serving = []
 
     def _handle(self, code: int) -> Any:
-        number, kind, index = _decode(code)
+        number, kind, index = decode(code)
         handler = self._channel(number).handlers[kind]
         self.network.mid_collective = True
         try:
@@ -459,54 +442,6 @@ class Control:
         if channel is None:
             raise RanksDiverged("Another rank still uses a sharded model that this rank has deleted or released.")
         return channel
-
-
-def _spread(group: dist.ProcessGroup, values: Tensor, combine: Callable[..., Any]) -> Tensor:
-    """Takes log2(ranks) hops, where gloo's ring takes twice the ranks. Values may be combined more than once."""
-    rank, size, distance = group.rank(), group.size(), 1
-    while distance < size:
-        received = torch.empty_like(values)
-        for work in (
-            group.recv([received], (rank - distance) % size, 0),
-            group.send([values], (rank + distance) % size, 0),
-        ):
-            work.wait()
-        combine(values, received, out=values)
-        distance *= 2
-    return values
-
-
-def _exchange_messages(group: dist.ProcessGroup, message: bytearray) -> bytearray:
-    _spread(group, torch.frombuffer(message, dtype=torch.int64), _combine_messages)
-    return message
-
-
-def _combine_messages(own: Tensor, other: Tensor, out: Tensor) -> None:
-    count = _INTEGERS.size // own.itemsize
-    highest = torch.maximum(own[:count], other[:count])
-    torch.bitwise_or(own, other, out=out)[:count] = highest
-
-
-def _pack(masks: list[int], widths: list[int]) -> int:
-    return sum(map(lshift, masks, accumulate(widths, initial=0)))
-
-
-def _unpack(bits: int, widths: list[int]) -> list[int]:
-    return [bits >> start & (1 << stop - start) - 1 for start, stop in pairwise(accumulate(widths, initial=0))]
-
-
-@lru_cache(maxsize=2**14)
-def _encode(channel: int, kind: Request, index: int, detail: str) -> int:
-    """A request as one integer, which is higher the more urgent it is."""
-    code = (kind << _CHANNEL_BITS | channel) << _INDEX_BITS | index ^ _INDEX_FLIP[kind]
-    return code << _DETAIL_BITS | zlib.crc32(detail.encode()) % 2**_DETAIL_BITS
-
-
-@lru_cache(maxsize=2**14)
-def _decode(code: int) -> tuple[int, Request, int]:
-    code, urgency = divmod(code >> _DETAIL_BITS, 2**_INDEX_BITS)
-    kind, channel = divmod(code, 2**_CHANNEL_BITS)
-    return channel, _KINDS[kind], urgency ^ _INDEX_FLIP[_KINDS[kind]]
 
 
 def _describe_divergence(labels: list[str]) -> str:

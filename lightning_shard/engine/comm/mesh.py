@@ -52,7 +52,9 @@ class Route(NamedTuple):
 class Mesh:
     def __init__(self, control: Control, ranks: Tensor, device: torch.device) -> None:
         """`ranks` is the grid of global ranks. Collective."""
-        self.control, self.network, self.device = control, control.network, device
+        self.control = control
+        self.network = control.network
+        self.device = device
         self.streams = ModelStreams(device)
         self.can_coalesce = self.network.distributed and can_coalesce(device)
         self.ranks: list[list[list[int]]] = ranks.tolist()

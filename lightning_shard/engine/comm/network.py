@@ -45,7 +45,9 @@ class Communicator:
     """One process group of ours. It is held weakly, so that `destroy_process_group` can free its port."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.reference, self.name, self.is_gloo = weakref.ref(group), group.group_name, groups.is_gloo(group)
+        self.reference = weakref.ref(group)
+        self.name = group.group_name
+        self.is_gloo = groups.is_gloo(group)
         self.issued = 0  # transfers, since the ranks last connected
         self.is_aborted = False
 
@@ -160,7 +162,8 @@ class Network:
 
     def wait(self, works: Iterable[dist.Work | None], ticket: Ticket | None = None) -> None:
         """`ticket` is that of the transfer. Messages on the host group have none."""
-        self.awaited, last = ticket, None
+        self.awaited = ticket
+        last = None
         try:
             for work in works:
                 if work is not None:
@@ -173,7 +176,8 @@ class Network:
                 raise RankFailure(f"An earlier failure has cut off this transfer: {error}") from error
             raise self.explain(error) from error
         finally:
-            self.awaited, self.waits = None, self.waits + 1
+            self.awaited = None
+            self.waits = self.waits + 1
         if ticket is not None and not ticket[0].is_gloo:
             if last is not None and self.size > 1 and not last.is_completed():
                 self._note_queued(last)
@@ -186,12 +190,15 @@ class Network:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, RankFailure) or self.size == 1 or not self.current:
-                raise
-            # gloo raises a plain RuntimeError, and the connections of a rank that has died close one after the other.
-            if isinstance(error, dist.DistError) or poll(lambda: groups.has_lost_a_peer(self.host_group), 1.0):
+            if self.is_of_transport(error):
                 raise self.explain(error) from error
             raise
+
+    def is_of_transport(self, error: RuntimeError) -> bool:
+        """gloo raises a plain RuntimeError, and the connections of a rank that has died close one after the other."""
+        if isinstance(error, RankFailure) or self.size == 1 or not self.current:
+            return False
+        return isinstance(error, dist.DistError) or poll(lambda: groups.has_lost_a_peer(self.host_group), 1.0)
 
     def explain(self, error: RuntimeError) -> RankFailure:
         """The failure behind an error of the transport."""
@@ -294,7 +301,9 @@ class Network:
                 else:
                     handle.communicator = self._connect(*key[:2], may_split=False)
             self.cause = self.failure = None
-            self.mid_collective, self._is_damaged, self._attempts = False, False, 0
+            self.mid_collective = False
+            self._is_damaged = False
+            self._attempts = 0
 
     def _compare_communicators(self) -> tuple[bool, bool]:
         """Whether those that are not on gloo are in step, and whether the model is damaged. Collective."""

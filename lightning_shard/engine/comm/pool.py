@@ -10,8 +10,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lightning_shard._compat import torch_private
-
 
 class Workspace:
     """A buffer whose memory comes and goes, while the views that were made of it stay valid.
@@ -22,16 +20,8 @@ class Workspace:
     def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.flat = torch.empty(numel, dtype=dtype, device=device)
-        self._storage, self._nbytes = self.flat.untyped_storage(), self.flat.nbytes
-        self._own_users = 0
-
-    def count_own_views(self) -> None:
-        """Any tensor on this memory that is made from now on is an alias."""
-        self._own_users = torch_private.storage_users(self._storage)
-
-    @property
-    def has_aliases(self) -> bool:
-        return torch_private.storage_users(self._storage) > self._own_users
+        self._storage = self.flat.untyped_storage()
+        self._nbytes = self.flat.nbytes
 
     def acquire(self) -> None:
         self._storage.resize_(self._nbytes)
@@ -49,7 +39,8 @@ class Pool:
     """
 
     def __init__(self, device: torch.device, pinned: bool = False) -> None:
-        self.device, self.pinned = device, pinned
+        self.device = device
+        self.pinned = pinned
 
     def allocate(self, numel: int, dtype: torch.dtype, may_pin: bool = True) -> Tensor:
         """Zeros. They may outlive an evaluation, so they are never inference tensors."""

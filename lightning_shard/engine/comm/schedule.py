@@ -114,11 +114,13 @@ class Schedule:
         """`passes` tells which models are in backward from here on. A plan holds only for the same."""
         self._end_segment()
         if is_head:
-            self._context, self._place = (self._place, place, passes), place
+            self._context = (self._place, place, passes)
+            self._place = place
             self._begin_segment(0)
             self.last = self._rendezvous = zlib.crc32(place.encode())  # which is below every request
         else:
-            self._context, self._place = (place, passes), place
+            self._context = (place, passes)
+            self._place = place
 
     def add_tails(self, requests: Collection[int]) -> None:
         self.tails.update(requests)
@@ -175,5 +177,7 @@ class Schedule:
     def _forget_segment(self) -> None:
         self.due.clear()
         self.last = None
-        self._segment, self._record, self.wanted = None, [], 0
+        self._segment = None
+        self._record = []
+        self.wanted = 0
         self._is_replay = self._has_idle_requests = False

@@ -23,7 +23,8 @@ class Copy:
     """
 
     def __init__(self, lane: Lane, target: Tensor, source: Tensor, after: Copy | None = None) -> None:
-        self.lane, self._device = lane, (source if lane == "to host" else target).device
+        self.lane = lane
+        self._device = (source if lane == "to host" else target).device
         self._event: torch.Event | None = None
         with beside(lane, self._device) as stream:
             if after is not None:

@@ -27,7 +27,8 @@ class UserGroups:
         self.set_tensor_parallel_ranks([rank])
 
     def set_tensor_parallel_ranks(self, ranks: Iterable[int]) -> None:
-        self._tensor_parallel_ranks, self._survey = set(ranks), _Survey([], [], [])
+        self._tensor_parallel_ranks = set(ranks)
+        self._survey = _Survey([], [], [])
 
     def total(self) -> int:
         """How many collectives this rank has entered on them. It is cheap.

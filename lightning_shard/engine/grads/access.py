@@ -1,11 +1,12 @@
 """Reads and edits the gradients between backward and the step, as if each rank had them whole.
 
-Norms, scaling, clamping and zeroing, which is all that clipping and logging need, are local and move no data. Anything
+Norms, scaling, clamping and zeroing, which is all that clipping and logging need, move no gradient. Anything
 else all-gathers the tensor. One rank may read alone: see Note [Fetching].
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from operator import attrgetter
@@ -15,15 +16,18 @@ from torch import Tensor
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm import collectives
-from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.control import Channel
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.comm.serving import Offer, Refused
-from lightning_shard.engine.grads.main_grad import Gradient, SumState, UserEdit
+from lightning_shard.engine.grads.main_grad import Gradient, SumState
 from lightning_shard.engine.grads.norms import Selection
 from lightning_shard.engine.grads.reducer import GradPhase, Reducer
+from lightning_shard.engine.grads.user_edit import UserEdit
 from lightning_shard.engine.params.reading import Reader
 from lightning_shard.errors import RanksDiverged
 
 _GRADIENT = "gradient"
+_TERMS = "terms"
 
 
 class GradAccess:
@@ -34,8 +38,10 @@ class GradAccess:
         reducer.note_change = reader.note_change
         channel.handlers[Request.READ_GRADIENT] = self._all_gather
         channel.offers[_GRADIENT] = self._offer
+        channel.offers[_TERMS] = self._offer_terms
         # Clipping passes the same gradients at every step.
         self.last_list: Selection | None = None
+        self._lone_copies: list[tuple[Gradient, Tensor, Tensor]] = []  # handed out by `full`, with their values then
 
     def is_present(self, gradient: Gradient) -> bool:
         """Whether any rank has a gradient for the parameter. It completes the sums first, if need be."""
@@ -46,15 +52,17 @@ class GradAccess:
         return bool(gradient.bucket.present & gradient.bit)
 
     def norm(self, gradient: Gradient) -> Tensor:
+        if self._is_left_alone(gradient):
+            return torch.linalg.vector_norm(self._fetch_terms(gradient))
         bucket = gradient.bucket
         edit = _edit_of(gradient) if self.is_present(gradient) else UserEdit()
         if edit.full is not None:
             return torch.linalg.vector_norm(edit.full)
-        if edit.main_grad_is_edited or (bucket.summed & gradient.bit and bucket.state is not SumState.MEASURED):
+        if edit.main_grad_is_edited:
             self._request_finish(gradient)
         if not bucket.summed & gradient.bit:
             return torch.zeros((), dtype=_mean_dtype(gradient), device=bucket.mesh.device)
-        if not self._measure_clamps(gradient):
+        if bucket.state is not SumState.MEASURED and not self._try_to_measure(gradient):
             return torch.linalg.vector_norm(self.full(gradient, keep=False))
         norm = self.reducer.norms.norms(Selection([gradient], self.reducer.norms.size))[0]
         norm = norm if edit.factor is None else norm * edit.factor.abs()
@@ -63,10 +71,10 @@ class GradAccess:
     def norms(self, selection: Selection) -> Tensor | None:
         """All at once, or None if some have to be taken one by one."""
         first = selection.gradients[0]
-        if not self.are_present(selection):
+        if self._is_left_alone(first) or not self.are_present(selection):
             return None
-        if min(map(attrgetter("state"), selection.masks)) is not SumState.MEASURED:
-            self._request_finish(first)
+        if min(map(attrgetter("state"), selection.masks)) is not SumState.MEASURED and not self._try_to_measure(first):
+            return None
         for bucket, mask in selection.masks.items():
             if bucket.edits or mask & ~bucket.summed or bucket.dtype != first.bucket.dtype:
                 return None
@@ -84,24 +92,26 @@ class GradAccess:
     def clamp(self, gradients: Sequence[Gradient], low: float | None, high: float | None) -> None:
         """Unlike scaling, it changes the shards, so the ranks meet first."""
         present = list(filter(self.is_present, gradients))
-        if present:
-            self._channel.before_edit(f"The gradient of {present[0].sharded.name}")
+        if not present:
+            return
+        self._channel.before_edit(f"The gradient of {present[0].sharded.name}", f"{len(present)} from {present[0].row}")
         for gradient in present:
             self._clamp(gradient, low, high)
+        self._reader.note_change()
+        self.reducer.joint_changes += 1
 
     def _clamp(self, gradient: Gradient, low: float | None, high: float | None) -> None:
         low, high = -math.inf if low is None else low, math.inf if high is None else high
-        bucket, edit = gradient.bucket, gradient.bucket.edit_of(gradient)
+        bucket = gradient.bucket
         if bucket.summed & gradient.bit:
             # With a factor of zero, any raw values will do.
             ends = [(end / _factor_of(gradient)).nan_to_num(0, math.inf, -math.inf) for end in (low, high)]
             with bucket.lock:
                 _clamp(bucket.pieces[gradient.position], torch.minimum(*ends), torch.maximum(*ends))
-                self._reader.note_change()
-                edit.clamps += 1
+            bucket.state = min(bucket.state, SumState.COMPLETE)
         elif not low <= 0 <= high:
             self.full(gradient, keep=True)
-        for copy in edit.copies:
+        for copy in _edit_of(gradient).copies:
             _clamp(copy, low, high)
 
     def zero(self, gradient: Gradient) -> None:
@@ -115,6 +125,10 @@ class GradAccess:
     def full(self, gradient: Gradient, keep: bool) -> Tensor:
         """The whole mean gradient. With `keep`, writing to it changes the gradient, until the next backward or step."""
         bucket = gradient.bucket
+        if self._is_left_alone(gradient):
+            full = self._fetch_terms(gradient)
+            self._lone_copies += [(gradient, full, full.clone())] if keep else []
+            return full
         if not self.is_present(gradient):
             return _zeros(gradient)
         edit = _edit_of(gradient)
@@ -130,6 +144,23 @@ class GradAccess:
         if keep:
             bucket.edit_of(gradient).full = full
         return full
+
+    @torch.no_grad()
+    def renew_exports(self) -> None:
+        """After a backward pass. A view that the user has kept of a gradient shows the new sum, as under DDP."""
+        for bucket in filter(attrgetter("edits"), self.reducer.buckets):
+            for gradient, edit in list(bucket.edits.items()):
+                if edit.export is not None and (memory := edit.export.if_held()) is not None:
+                    edit.full = memory.copy_(self.full(gradient, keep=False))
+
+    def refuse_lone_edits(self) -> None:
+        """Before gradients are added to, or used."""
+        copies, self._lone_copies = self._lone_copies, []
+        for gradient, copy, values in copies:
+            if not torch.allclose(copy, values, rtol=0, atol=0, equal_nan=True):
+                error = RanksDiverged(f"The gradient of {gradient.sharded.name} was edited on one rank, not on all.")
+                self.reducer.mesh.network.fail_with(error)
+                raise error
 
     def piece(self, gradient: Gradient, as_class: type[Tensor]) -> Tensor | None:
         """This rank's piece of the mean gradient. Writing to it changes the gradient, as with `full`."""
@@ -147,38 +178,43 @@ class GradAccess:
                 piece = piece.mul_(_factor_of(gradient)) if bucket.summed & gradient.bit else piece.zero_()
                 if read_only:
                     return piece
-                edit.piece, edit.main_grad = piece, piece.data.as_subclass(as_class)
+                edit.piece = piece
+                edit.main_grad = piece.data.as_subclass(as_class)
             edit.clean_version = torch_private.version_of(edit.main_grad)
         return edit.main_grad
 
-    def compare_clamps(self) -> int:
-        """After norms were measured for a reader. Returns how many clamps all ranks have made. Collective.
+    def _is_left_alone(self, gradient: Gradient) -> bool:
+        """Under `no_sync`, asks the other ranks to complete the sums. True if they wait for this rank elsewhere."""
+        is_open = self.reducer.phase is GradPhase.LOCAL and not gradient.sharded.tensor_parallel
+        return is_open and not self._try_to_measure(gradient)
 
-        Where one rank has gone ahead, a norm covers clamped and unclamped pieces, and must not be used.
-        """
-        own = torch.tensor([_edit_of(each).clamps for each in self.reducer.gradients], dtype=torch.int64, device="cpu")
-        most, negated_least = self.reducer.mesh.control.maximum(torch.stack([own, -own]))
-        for row in (most + negated_least).nonzero().flatten().tolist():
-            gradient = self.reducer.gradients[row]
-            gradient.bucket.edit_of(gradient).measured_clamps = -1
-        return -int(negated_least.sum())
+    def _fetch_terms(self, gradient: Gradient) -> Tensor:
+        """The mean gradient so far, from each rank's terms. It changes nothing on any rank."""
+        passes, mesh = self.reducer.passes_ended, self.reducer.mesh
+        with torch.inference_mode(False):
+            terms = (
+                self._channel.fetch(rank, (_TERMS, gradient.row, passes), 2 * passes)
+                for rank in range(mesh.network.size)
+            )
+            return gradient.sharded.shaped(functools.reduce(Tensor.add_, terms).to(mesh.device))
 
-    def _measure_clamps(self, gradient: Gradient) -> bool:
-        """Asks again for as long as slower ranks are catching up. False if they do not come."""
-        made_by_all = None
-        while _edit_of(gradient).outdates_norm:
-            answer = self._channel.try_request(Request.FINISH_GRADIENTS, 0, f"the gradient of {gradient.sharded.name}")
-            if answer is None:
-                return False
-            before, made_by_all = made_by_all, answer.result
-            if made_by_all == before and _edit_of(gradient).outdates_norm:
-                error = RanksDiverged(
-                    f"One rank reads the norm of the gradient of {gradient.sharded.name}, but another has clamped its "
-                    "part more often, or less. Clamp on all ranks alike, and read this norm on all ranks."
-                )
-                self.reducer.mesh.network.fail_with(error)
-                raise error
-        return True
+    def _offer_terms(self, row: int, passes: int) -> Offer:
+        gradient = self.reducer.gradients[row]
+
+        def terms() -> Tensor:
+            flat = torch.zeros(gradient.sharded.numel, dtype=_mean_dtype(gradient), device="cpu")
+            with gradient.bucket.lock, self._reader.serving():
+                if (own := gradient.bucket.terms_to_serve(gradient)) is not None:
+                    flat[own[0] :][: own[1].numel()].copy_(own[1]).mul_(_factor_of(gradient).cpu())
+            return flat
+
+        # At stage 1 a rank may be ahead, since ranks do not meet under `no_sync`.
+        return Offer(lambda: 2 * min(self.reducer.passes_ended, passes), terms)
+
+    def _try_to_measure(self, gradient: Gradient) -> bool:
+        """False if the other ranks do not come."""
+        purpose = f"the gradient of {gradient.sharded.name}"
+        return self._channel.try_request(Request.FINISH_GRADIENTS, 0, purpose) is not None
 
     def _request_finish(self, gradient: Gradient) -> None:
         self._channel.request(Request.FINISH_GRADIENTS, 0, f"the gradient of {gradient.sharded.name}")
@@ -191,21 +227,21 @@ class GradAccess:
         answer = request(Request.READ_GRADIENT, gradient.row, f"the whole gradient of {sharded.name}")
         if answer is not None:
             return answer.result
-        name = _GRADIENT, gradient.row, _edit_of(gradient).clamps
+        name = _GRADIENT, gradient.row
         return sharded.shaped(
             self._reader.fetch(name, self._version(gradient), sharded.piece_bounds, _mean_dtype(gradient))
         )
 
     def _version(self, gradient: Gradient) -> int:
         """An update may scale the shard, so the weights' version counts too."""
-        return 2 * self.reducer.agreements + gradient.bucket.bucket.version
+        return 2 * self.reducer.joint_changes + gradient.bucket.bucket.version
 
-    def _offer(self, row: int, clamps: int) -> Offer:
+    def _offer(self, row: int) -> Offer:
         gradient = self.reducer.gradients[row]
 
         def piece() -> Tensor:
             with gradient.bucket.lock:
-                if _clamps_if_intact(gradient) != clamps:
+                if not _is_intact(gradient):
                     raise Refused(_out_of_step(gradient))
                 return self._reader.on_host(gradient.bucket.piece_to_serve(gradient))
 
@@ -215,9 +251,7 @@ class GradAccess:
         """Collective."""
         gradient = self.reducer.gradients[row]
         sharded, bucket, mesh = gradient.sharded, gradient.bucket, self.reducer.mesh
-        clamps = _clamps_if_intact(gradient)
-        most, least = mesh.control.maximum(torch.tensor([clamps, -clamps], device="cpu")).tolist()
-        if most != -least or most < 0:
+        if any(mesh.control.union([not _is_intact(gradient)], [1])):
             raise RanksDiverged(_out_of_step(gradient))
         with torch.inference_mode(False), torch.no_grad():
             flat = torch.empty(sharded.numel, dtype=_mean_dtype(gradient), device=mesh.device)
@@ -226,17 +260,16 @@ class GradAccess:
             return sharded.full_value(flat.as_strided(sharded.shape, sharded.strides))
 
 
-def _clamps_if_intact(gradient: Gradient) -> int:
-    """Ranks with the same number hold parts of the same tensor. It is -1 if this rank's part is no longer the sum."""
+def _is_intact(gradient: Gradient) -> bool:
+    """Whether this rank's piece is still a part of the sum that the ranks last agreed on."""
     bucket = gradient.bucket
-    intact = bucket.present & gradient.bit and bucket.state is not SumState.OPEN and not bucket.rebased_alone
-    return _edit_of(gradient).clamps if intact else -1
+    return bool(bucket.present & gradient.bit) and bucket.state is not SumState.OPEN and not bucket.changed_on_this_rank
 
 
 def _out_of_step(gradient: Gradient) -> str:
     return (
-        f"One rank reads the whole gradient of {gradient.sharded.name}, but another has already clamped or cleared its "
-        "part. Read it on all ranks, or before it is clamped or cleared."
+        f"One rank reads the whole gradient of {gradient.sharded.name}, but another has already changed or cleared its "
+        "part. Read it on all ranks, or before it is edited or cleared."
     )
 
 

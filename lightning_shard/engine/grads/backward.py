@@ -36,12 +36,13 @@ class Backward:
 
     def __init__(self, weights: Weights, reducer: Reducer, slots: GradSlots, replan: Callable[[], None]) -> None:
         """`replan` lays out anew whatever has been unfrozen."""
-        self._weights, self._reducer, self._slots, self._replan = weights, reducer, slots, replan
-        self._control, self._settings, self._loss_scale = (
-            weights.mesh.control,
-            weights.context.settings,
-            reducer.loss_scale,
-        )
+        self._weights = weights
+        self._reducer = reducer
+        self._slots = slots
+        self._replan = replan
+        self._control = weights.mesh.control
+        self._settings = weights.context.settings
+        self._loss_scale = reducer.loss_scale
         self._streams = weights.mesh.streams  # see Note [Model streams]
         self.synchronise = True
         self._loss_is_scaled = self._in_run = False
@@ -54,7 +55,8 @@ class Backward:
         self._expected: dict[GradBucket, int] = {}  # masks: what each bucket waits for in this pass
         self._waiting: dict[GradBucket, int] = {}  # the buckets that have had a gradient, and what each still lacks
         self._complete: GradBucket | None = None
-        self._epoch, self._open_limit = -1, 0
+        self._epoch = -1
+        self._open_limit = 0
         self._gradients: list[Gradient | None] = []  # for each of the model's parameters
         self._versions_of_hooked: dict[ShardedParam, int] = {}
         self._handles: list[RemovableHandle] = []
@@ -74,7 +76,8 @@ class Backward:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        previous, self.synchronise = self.synchronise, False
+        previous = self.synchronise
+        self.synchronise = False
         try:
             yield
         finally:
@@ -91,7 +94,8 @@ class Backward:
     def run(self, backward: Callable[[], Any], always: bool = True) -> None:
         """Runs the backward of a scaled loss. With `always`, this rank takes part even if it gets no gradient."""
         self._recover_from_failed_pass()
-        passes, self._in_run = self._passes, True
+        passes = self._passes
+        self._in_run = True
         try:
             backward()
         finally:
@@ -121,14 +125,18 @@ class Backward:
         """Adds gradients that autograd has not accumulated, if their parameters are all in one bucket."""
         if backward_id() != self._backward_id:
             self._enter()
-        gradients = list(map(self._reducer.gradient_of.get, sharded_params))
-        if None in gradients or len(buckets := set(map(attrgetter("bucket"), gradients))) > 1:
+        first = self._reducer.gradient_of.get(sharded_params[0])
+        if first is None:
             return False
-        bucket = buckets.pop()
-        by_gradient = dict(zip(gradients, grads, strict=True))
+        members = first.bucket.bucket.sharded_params
+        if sharded_params != members:
+            by_param = dict(zip(sharded_params, grads, strict=True))
+            grads = list(map(by_param.pop, members, repeat(None)))
+            if by_param:  # they have been laid out anew since the forward pass
+                return False
         if any(map(is_not, grads, repeat(None))):
-            self._open_staging(bucket)
-            bucket.stage(list(map(by_gradient.get, bucket.gradients)))
+            self._open_staging(first.bucket)
+            first.bucket.stage(grads)
         return True
 
     def _open_staging(self, bucket: GradBucket) -> None:
@@ -147,7 +155,7 @@ class Backward:
         With `last` on all ranks, no user code runs from here to the step, so later calls need no rendezvous.
         """
         reducer, weights = self._reducer, self._weights
-        if self._final_until_step and not self._has_news():
+        if self._final_until_step and not self._changed_since_finalize():
             return
         self._recover_from_failed_pass()
         if reducer.phase is GradPhase.IN_BACKWARD:
@@ -177,7 +185,7 @@ class Backward:
         self.finalize(label)
         self._final_until_step = False
 
-    def _has_news(self) -> bool:
+    def _changed_since_finalize(self) -> bool:
         """A wrapper around the step's closure is user code that the caller of `finalize` cannot know of."""
         reducer = self._reducer
         return reducer.factors_may_differ or not (reducer.is_settled and self._slots.are_untouched)
@@ -209,7 +217,6 @@ class Backward:
     def _begin(self) -> None:
         reducer = self._reducer
         self._replan()
-        self._weights.require_own_shapes()
         hooked = self._slots.find_hooked()
         communicates = self._communicates()
         reducer.own_passes += 1
@@ -228,15 +235,11 @@ class Backward:
         self._versions_of_hooked = {each.sharded: torch_private.version_of(each.sharded.param) for each in hooked}
         # Gradients that this rank has never had are not waited for. Should one come late, its bucket is sent again.
         self._expected = {bucket: bucket.ever_used or bucket.all for bucket in reducer.buckets}
-        wanted = torch_private.read_all(torch_private.REQUIRES_GRAD, reducer.params)
-        if not all(wanted):
-            for gradient, is_wanted in zip(reducer.gradients, wanted, strict=True):
-                self._expected[gradient.bucket] &= -1 if is_wanted else ~gradient.bit
+        for gradient in reducer.frozen_again:
+            self._expected[gradient.bucket] &= ~gradient.bit
         if self._epoch != reducer.epoch:
-            self._epoch, self._gradients = (
-                reducer.epoch,
-                list(map(reducer.gradient_of.get, self._weights.sharded_params)),
-            )
+            self._epoch = reducer.epoch
+            self._gradients = list(map(reducer.gradient_of.get, self._weights.sharded_params))
             self._open_limit = _OPEN_BUCKETS * max((bucket.bucket.size for bucket in reducer.buckets), default=0)
 
     def _open(self, bucket: GradBucket) -> None:
@@ -316,10 +319,15 @@ class Backward:
         self._slots.install_proxies(agreed=communicates)
         self._weights.end_pass()
         self._streams.end_pass()
+        if not communicates:
+            reducer.note_change()
+        reducer.passes_ended += 1
+        self._slots.access.renew_exports()
 
     def _forget_pass(self) -> None:
         self._backward_id = self._end_callback = self._complete = None
-        self._waiting, self._loss_is_scaled = {}, False
+        self._waiting = {}
+        self._loss_is_scaled = False
 
     def _recover_from_failed_pass(self) -> None:
         """Autograd drops its callback when a backward pass raises. The caller has caught the error, and goes on."""

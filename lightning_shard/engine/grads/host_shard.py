@@ -24,7 +24,9 @@ class HostShard:
         self, values: Tensor, spans: list[slice], device: torch.device, in_transit: deque[Callable[[], None]]
     ) -> None:
         """`in_transit` is the model's. Each of its entries waits for some work, and lets that work's buffer go."""
-        self._values, self._device, self._in_transit = values, device, in_transit
+        self._values = values
+        self._device = device
+        self._in_transit = in_transit
         self._spans = spans  # of its pieces
         self.norms: Tensor | None = None  # of those, on the device, until the host may have changed them
         self._latest: streams.Copy | None = None
@@ -32,7 +34,8 @@ class HostShard:
 
     def to_device(self, with_values: bool) -> Tensor:
         """A buffer to sum in. Call `wait` before it is used, and `to_host` afterwards."""
-        buffer, self._on_device = self._on_device, None
+        buffer = self._on_device
+        self._on_device = None
         if buffer is None:
             buffer = torch.empty_like(self._values, device=self._device)
             if with_values:
@@ -48,7 +51,8 @@ class HostShard:
 
     def to_host(self, buffer: Tensor) -> None:
         self.norms = squared_norms(list(map(buffer.__getitem__, self._spans)))
-        self._latest, self._on_device = streams.Copy("to host", self._values, buffer), buffer
+        self._latest = streams.Copy("to host", self._values, buffer)
+        self._on_device = buffer
         self.note_in_transit(partial(self._let_go, self._latest, buffer))
 
     def note_in_transit(self, finish: Callable[[], None]) -> None:

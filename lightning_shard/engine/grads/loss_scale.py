@@ -49,7 +49,8 @@ class LossScale:
             if skipped and self._bad_in_a_row % self.backoff_after == 0:
                 self.scale = max(self.scale * self.backoff_factor, 2.0**-24)
             elif self._good_in_a_row >= self.growth_interval:
-                self.scale, self._good_in_a_row = min(self.scale * self.growth_factor, 2.0**60), 0
+                self.scale = min(self.scale * self.growth_factor, 2.0**60)
+                self._good_in_a_row = 0
         if skipped and self._bad_in_a_row % _ALARM_AFTER == 0:
             return self.alarm(f"Every one of the last {self._bad_in_a_row} optimizer steps")
         if skipped and self.skipped_steps.bit_count() == 1:  # the 1st, 2nd, 4th, 8th...
@@ -83,6 +84,8 @@ class LossScale:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The settings stay as they were given: only what training has changed is restored."""
         if self.enabled and self.dynamic_scale and state.get("enabled", True):
-            self.scale, self._good_in_a_row = float(state["scale"]), int(state["_growth_tracker"])
+            self.scale = float(state["scale"])
+            self._good_in_a_row = int(state["_growth_tracker"])
         self._bad_in_a_row = state.get("bad_in_a_row", 0)
-        self.taken_steps, self.skipped_steps = state.get("taken_steps", 0), state.get("skipped_steps", 0)
+        self.taken_steps = state.get("taken_steps", 0)
+        self.skipped_steps = state.get("skipped_steps", 0)

@@ -23,8 +23,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -37,6 +36,7 @@ from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.collectives import Shards, Transfer
 from lightning_shard.engine.comm.pool import Workspace
 from lightning_shard.engine.grads.host_shard import HostShard
+from lightning_shard.engine.grads.user_edit import UserEdit
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.plan.footprint import wire_dtype_of
 from lightning_shard.kernels.accumulate import accumulate, accumulate_many, try_copy_many
@@ -63,43 +63,13 @@ class Gradient:
     """Names one parameter's gradient. Its state is in its bucket's masks."""
 
     def __init__(self, sharded: ShardedParam, bucket: GradBucket, position: int) -> None:
-        self.sharded, self.bucket, self.position, self.bit = sharded, bucket, position, 1 << position
+        self.sharded = sharded
+        self.bucket = bucket
+        self.position = position
+        self.bit = 1 << position
         self.row = 0  # in the table of norms
         self.reference = weakref.ref(self)  # for its proxies, since the garbage collector cannot see through `.grad`
         self.proxy: Callable[[], Tensor | None] = type(None)  # a weak reference to what `param.grad` was last set to
-
-
-@dataclass
-class UserEdit:
-    """What user code has done to one gradient, and the shard does not show yet."""
-
-    factor: Tensor | None = None  # applies on top of the bucket's
-    full: Tensor | None = None  # a copy of the whole mean gradient. The user may write to it, so it is what counts.
-    piece: Tensor | None = None  # a copy of this rank's piece of the mean gradient
-    main_grad: Tensor | None = None  # `piece` as it was handed out, with a version of its own
-    clean_version: int = 0  # of `main_grad`, when the shard last had its values
-    clamps: int = 0  # these do change the shard; ranks that are in step have made equally many
-    measured_clamps: int = 0  # how many of them its norm shows, or -1 if the ranks had not made equally many
-
-    @property
-    def outdates_norm(self) -> bool:
-        return self.clamps != self.measured_clamps
-
-    @property
-    def main_grad_is_edited(self) -> bool:
-        return self.main_grad is not None and torch_private.version_of(self.main_grad) != self.clean_version
-
-    @property
-    def overrides_shard(self) -> bool:
-        return self.full is not None or self.main_grad_is_edited
-
-    @property
-    def is_only_scaled(self) -> bool:
-        return self.factor is not None and not self.overrides_shard
-
-    @property
-    def copies(self) -> list[Tensor]:
-        return [copy for copy in (self.full, self.piece) if copy is not None]
 
 
 class _WhenUsable:
@@ -124,7 +94,9 @@ class GradBucket:
 
     def __init__(self, bucket: Bucket) -> None:
         assert bucket.key.grad_dtype is not None
-        self.bucket, self.dtype, self.mesh = bucket, bucket.key.grad_dtype, bucket.mesh
+        self.bucket = bucket
+        self.dtype = bucket.key.grad_dtype
+        self.mesh = bucket.mesh
         self.index = 0  # among the model's gradient buckets
         self.has_replicas = self.mesh.size(bucket.replica_axes) > 1
         self.terms = self.mesh.shards * self.mesh.size(bucket.replica_axes)
@@ -138,7 +110,7 @@ class GradBucket:
         self.edits: dict[Gradient, UserEdit] = {}
         self.has_new_terms = False  # since its norms were last measured
         self.was_brought_back = False  # its shard has been used after `release(keep_on_host=True)`
-        self.rebased_alone = False  # since the ranks last agreed
+        self.changed_on_this_rank = False  # since the ranks last agreed
 
         # See Note [Masks].
         self.all = (1 << len(self.gradients)) - 1
@@ -196,7 +168,7 @@ class GradBucket:
             del self.shard, self.pieces
             self.holds_device_memory = False
         # Under a whole cut the user's optimizer gets views of the shard, and may have kept one.
-        if (self.bucket.key.whole_cut and self._memory.has_aliases) or not self._memory.release():
+        if self.bucket.key.whole_cut or not self._memory.release():
             self._forget_memory()
 
     def piece_to_serve(self, gradient: Gradient) -> Tensor:
@@ -209,6 +181,14 @@ class GradBucket:
         elif not self.holds_device_memory:
             raise self._released_too_early()
         return self._shard_and_pieces[1][gradient.position]
+
+    def terms_to_serve(self, gradient: Gradient) -> tuple[int, Tensor] | None:
+        """As `piece_to_serve`, of a sum that may be open: what this rank adds to it, and from which element on."""
+        if self.staging is not None and self._workspace is None:
+            return (0, gradient.sharded.run(self.staging)) if self.staged & gradient.bit else None
+        if self.summed & gradient.bit and (self.state is SumState.OPEN or self.bucket.is_first_replica):
+            return gradient.sharded.piece.start, self.piece_to_serve(gradient)
+        return None
 
     def await_host_shard(self) -> None:
         """With offload the host waits here for its copy. Any other shard that is missing has been released."""
@@ -241,12 +221,13 @@ class GradBucket:
             return
         # Stage 1 sums in place. What has been summed so far stays in the shard, and so counts once.
         if not self.holds_device_memory:
-            self._memory.acquire()  # type: ignore[union-attr]
-            (self.shard, self.pieces), self.holds_device_memory = self._shard_and_pieces, True
+            self._acquire_shard()
         if self.summed or self.edits:
             self.reopen(base)
-        self.factor, self.state = base, SumState.OPEN
-        self.staging, self.staged = self._shards.flat, self.summed
+        self.factor = base
+        self.state = SumState.OPEN
+        self.staging = self._shards.flat
+        self.staged = self.summed
         if self.summed:
             self.staging[: self.bucket.own.start].zero_()
             self.staging[self.bucket.own.stop :].zero_()
@@ -265,7 +246,7 @@ class GradBucket:
         self._note_staged(gradient.bit)
         return self._views[gradient.position], overwrite
 
-    def stage(self, grads: list[Tensor | None]) -> None:
+    def stage(self, grads: Sequence[Tensor | None]) -> None:
         """Adds this rank's gradients, one or None for each parameter, to the staging buffer."""
         assert self.staging is not None
         # The usual case, with no look at any tensor. torch refuses a gradient that is missing or sparse.
@@ -284,6 +265,7 @@ class GradBucket:
                 grad = grad.detach()
             if gradient.sharded.is_dtensor:
                 grad = gradient.sharded.local_part(grad)
+            gradient.sharded.checked(grad)
             if grad.layout is not torch.strided:
                 (view if self.staged & gradient.bit else view.zero_()).add_(grad.to(self.dtype))
                 continue
@@ -304,10 +286,10 @@ class GradBucket:
             self.transfer.wait()
         in_place, overwrite, host = self._workspace is None, not self.summed, self._host_shard
         if host is None and not self.holds_device_memory:
-            self._memory.acquire()  # type: ignore[union-attr]
-            (self.shard, self.pieces), self.holds_device_memory = self._shard_and_pieces, True
+            self._acquire_shard()
         if overwrite and not self.edits:
-            self.factor, self.state = base, SumState.OPEN
+            self.factor = base
+            self.state = SumState.OPEN
         else:
             self.reopen(base)
             overwrite = not self.summed
@@ -317,7 +299,10 @@ class GradBucket:
             torch._foreach_zero_(self._padding)
         if not (in_place or overwrite):
             self.zero_pieces(self.all & ~self.summed)
-        self.staging, self.staged, self.summed, self.has_new_terms = None, 0, self.all, True
+        self.staging = None
+        self.staged = 0
+        self.summed = self.all
+        self.has_new_terms = True
         into = None if in_place else self.shard if host is None else self._sum_on_device(with_values=not overwrite)
         is_on_its_way_up = host is not None and not overwrite
         self.transfer = collectives.reduce_scatter(
@@ -345,9 +330,7 @@ class GradBucket:
         if self._host_shard is None and not self.holds_device_memory:
             if self.summed:
                 self._bring_back()
-            self._memory.acquire()  # type: ignore[union-attr]
-            self.shard, self.pieces = self._shard_and_pieces
-            self.holds_device_memory = True
+            self._acquire_shard()
         self.reopen(base)
         overwrite = not self.summed
         sums = self.shard if self._host_shard is None else self._sum_on_device(with_values=not overwrite)
@@ -359,7 +342,7 @@ class GradBucket:
             self._host_shard.to_host(sums)
         self.summed = self.used = self.all
         self.has_new_terms = True
-        self.rebased_alone = True  # so a replica that has added nothing opens its sum too
+        self.changed_on_this_rank = True  # so a replica that has added nothing opens its sum too
 
     def all_reduce_replicas(self, wire: torch.dtype, passes: int) -> Transfer:
         """Starts the sum over the replicas. Collective.
@@ -368,7 +351,8 @@ class GradBucket:
         """
         assert self.state is SumState.OPEN
         bucket, step = self.bucket, self.gradients[0].sharded.source.updates
-        is_first, self._summed_over_replicas_at = self._summed_over_replicas_at != step, step
+        is_first = self._summed_over_replicas_at != step
+        self._summed_over_replicas_at = step
         sums = self.shard if self._host_shard is None else self._sum_on_device(with_values=True)
         if self._host_shard is not None:
             self._host_shard.wait()
@@ -439,25 +423,35 @@ class GradBucket:
         if collectives.nccl_checks_for_nan():
             self._padding = [staging.flat[gap] for gap in bucket.layout.gaps()]
         if bucket.storage.full_grad:
-            self._memory, shard = staging, self._shards.own
+            self._memory = staging
+            shard = self._shards.own
         elif bucket.storage.on_host:
-            self._workspace, shard = staging, bucket.state_pool.allocate(size, self.dtype)
+            self._workspace = staging
+            shard = bucket.state_pool.allocate(size, self.dtype)
             self._host_shard = HostShard(
                 shard, [each.span for each in bucket.sharded_params], device, bucket.context.in_transit
             )
         else:
-            self._workspace, self._memory = staging, Workspace(size, self.dtype, device)
+            self._workspace = staging
+            self._memory = Workspace(size, self.dtype, device)
             shard = self._memory.flat
         self._shard_and_pieces = shard, [sharded.piece_of(shard) for sharded in bucket.sharded_params]
         self.factor = base
         if self._memory is not None:
-            self._memory.count_own_views()
-            (self.shard, self.pieces), self.holds_device_memory = self._shard_and_pieces, True
+            (self.shard, self.pieces) = self._shard_and_pieces
+            self.holds_device_memory = True
+
+    def _acquire_shard(self) -> None:
+        assert self._memory is not None
+        self._memory.acquire()
+        self.shard, self.pieces = self._shard_and_pieces
+        self.holds_device_memory = True
 
     def _forget_memory(self) -> None:
         """Leaves it to whatever still uses it."""
         self._workspace = self._memory = self._host_shard = None
-        self._views, self.holds_device_memory = [], False
+        self._views = []
+        self.holds_device_memory = False
         self._padding = []
         for name in ("shard", "pieces", "_shard_and_pieces", "_shards"):
             vars(self).pop(name, None)
@@ -481,9 +475,7 @@ class GradBucket:
             with torch.inference_mode(False):
                 self._allocate(self.factor)
         else:
-            self._memory.acquire()
-            self.shard, self.pieces = self._shard_and_pieces
-            self.holds_device_memory = True
+            self._acquire_shard()
         self.shard.copy_(self._kept_on_host)
         self._kept_on_host = None
         self.was_brought_back = True

@@ -60,7 +60,8 @@ class Selection:
 
 class NormTable:
     def __init__(self, mesh: Mesh, size: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.size, self._mesh = size, mesh
+        self.size = size
+        self._mesh = mesh
         with torch.inference_mode(False):
             # Of each raw sum: its sum of squares, and a count that is nonzero if it holds inf or NaN.
             self._sums = torch.zeros(size, 2, dtype=dtype, device=device)
@@ -105,9 +106,8 @@ class NormTable:
                 flags = selection.written(torch.zeros_like(sums), rows)[:, 1]
                 self._overflows = flags if self._overflows is None else self._overflows + flags
         for bucket in buckets:
-            bucket.state, bucket.has_new_terms = SumState.MEASURED, False
-            for edit in bucket.edits.values():
-                edit.measured_clamps = edit.clamps
+            bucket.state = SumState.MEASURED
+            bucket.has_new_terms = False
 
     def absorb_factors(self, buckets: list[GradBucket]) -> None:
         """For buckets whose shards are about to be multiplied by their factors."""

@@ -34,6 +34,7 @@ class _GradientValues(Values):
         return self._whole(keep=False)
 
     def begin_write(self, overwrites: bool) -> Tensor:
+        GradAccess.is_present(*resolve(self._proxy()))  # type: ignore[arg-type]  # a write needs the complete sum
         return self.export()
 
     def export(self) -> Tensor:
@@ -56,8 +57,18 @@ class GradientProxy(ShardedTensor):
     def _lightning_shard_values(self) -> Values:  # type: ignore[override]
         return _GradientValues(self)
 
+    @functools.cached_property
+    def _lightning_shard_aliases(self) -> weakref.WeakValueDictionary[int, Tensor]:
+        return weakref.WeakValueDictionary()
+
     def _assign(self, value: Tensor) -> None:
+        """As under DDP, an earlier `.data` keeps the old values."""
         if gradient_behind(value) is not resolve(self)[1]:
+            for alias in list(_original_of(self)._lightning_shard_aliases.values()):
+                if alias is not self:
+                    subclass_private.become(alias, alias.clone(), Tensor)
+                    del _original_of(self)._lightning_shard_aliases[id(alias)]
+                    vars(alias).clear()
             self.detach().copy_(value)
 
     data = property(Tensor.detach, _assign)  # type: ignore[assignment]
@@ -168,7 +179,8 @@ def _alias_of(proxy: GradientProxy) -> GradientProxy:
         alias = subclass_private.as_wrapper(GradientProxy, proxy)
     alias._lightning_shard_gradient = proxy._lightning_shard_gradient
     alias._lightning_shard_access = proxy._lightning_shard_access
-    alias._lightning_shard_original = _original_of(proxy)
+    alias._lightning_shard_original = original = _original_of(proxy)
+    original._lightning_shard_aliases[id(alias)] = alias
     return alias
 
 

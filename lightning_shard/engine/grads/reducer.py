@@ -12,12 +12,14 @@ from torch import Tensor
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.collectives import Transfer
-from lightning_shard.engine.comm.control import Channel, Masks, Request
+from lightning_shard.engine.comm.control import Channel, Masks
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.grads.loss_scale import LossScale
 from lightning_shard.engine.grads.main_grad import GradBucket, Gradient, SumState
 from lightning_shard.engine.grads.norms import NormTable, Selection
 from lightning_shard.engine.grads.tensor_parallel import GroupComparison
 from lightning_shard.engine.params.bucket import Bucket, BucketContext, ShardedParam
+from lightning_shard.engine.tensor.values import Export
 from lightning_shard.errors import RanksDiverged
 
 # What a rank tells the others about a bucket, beside its masks.
@@ -48,18 +50,23 @@ class Reducer:
     norms: NormTable
 
     def __init__(self, context: BucketContext, loss_scale: LossScale, channel: Channel) -> None:
-        self.mesh, self.loss_scale, self._context, self._channel = context.mesh, loss_scale, context, channel
+        self.mesh = context.mesh
+        self.loss_scale = loss_scale
+        self._context = context
+        self._channel = channel
         channel.handlers[Request.REDUCE] = self._reduce_scatter
         self.phase = GradPhase.FINAL
-        self.agreements = 0  # completed calls of `agree`
+        self.joint_changes = 0  # of the shards, by all ranks together: see Note [Fetching]
         self.epoch = 0  # rises with each change of the layout, which outdates whatever was planned for the last
         self.buckets: list[GradBucket] = []
         self.gradients: list[Gradient] = []  # in the model's order
         self.params: list[Tensor] = []
+        self.frozen_again: list[Gradient] = []  # they keep their place, but backward gives them nothing
         self.gradient_of: dict[ShardedParam, Gradient] = {}
         # Sees this rank's own whole gradients before any is sent. With one, stage 1 sends only when they are needed.
         self.before_reduce: Callable[[], None] | None = None
         self.sent_since_step = False
+        self.passes_ended = 0
         self.own_passes = 0  # backward passes since the sums were last complete
         self._passes = 1  # the most of any rank, as they last agreed: see Note [Half wire]
         self._own_factors: list[Any] = []  # by which this rank has scaled single gradients of this step
@@ -80,10 +87,13 @@ class Reducer:
         self.gradient_of = {gradient.sharded: gradient for bucket in self.buckets for gradient in bucket.gradients}
         self.gradients = [self.gradient_of[sharded] for sharded in model_order if sharded in self.gradient_of]
         self.params = [gradient.sharded.param for gradient in self.gradients]
+        self.frozen_again = []
         for row, gradient in enumerate(self.gradients):
             gradient.row = row
         for index, bucket in enumerate(self.buckets):
-            bucket.index, bucket.state, bucket.has_new_terms = index, min(bucket.state, SumState.COMPLETE), True
+            bucket.index = index
+            bucket.state = min(bucket.state, SumState.COMPLETE)
+            bucket.has_new_terms = True
         self._dtype = torch.float64 if any(each.dtype == torch.float64 for each in self.buckets) else torch.float32
         self._device = torch.device("cpu") if self._context.settings.offload else self.mesh.device
         self.norms = NormTable(self.mesh, len(self.gradients), self._dtype, self._device)
@@ -144,7 +154,7 @@ class Reducer:
             return False
         for bucket in self.buckets:
             unchanged = bucket.state is SumState.MEASURED and bucket.present == bucket.summed
-            if bucket.present and (bucket.edits or bucket.rebased_alone or not unchanged):
+            if bucket.present and (bucket.edits or bucket.changed_on_this_rank or not unchanged):
                 return False
         return True
 
@@ -185,7 +195,7 @@ class Reducer:
             if bucket.present != bucket.summed and (in_step or bucket.state is SumState.OPEN):
                 bucket.zero_pieces(bucket.present & ~bucket.summed)
                 bucket.has_new_terms = True
-            bucket.rebased_alone = False
+            bucket.changed_on_this_rank = False
             if bucket.state is SumState.OPEN:
                 if bucket.has_replicas:
                     self._all_reduce_replicas(bucket, in_backward)
@@ -201,7 +211,7 @@ class Reducer:
             self.phase = GradPhase.FINAL
             self.own_passes = 0
         self.note_change()
-        self.agreements += 1
+        self.joint_changes += 1
         if self._comparison is not None:
             self._comparison.require_equal()
 
@@ -260,6 +270,9 @@ class Reducer:
     def end_step(self) -> None:
         """The step began with `agree`, in which all ranks together put the user's edits into the shards."""
         self._forget_user_copies()
+        for bucket in self.buckets:
+            for edit in bucket.edits.values():
+                edit.full = edit.export and edit.export.if_held()
         self.sent_since_step = False
 
     def drop_user_copies(self) -> None:
@@ -267,16 +280,17 @@ class Reducer:
         for bucket in self.buckets:
             if bucket.edits and any(edit.overrides_shard for edit in bucket.edits.values()):
                 with bucket.lock:
-                    bucket.rebased_alone = True
+                    bucket.changed_on_this_rank = True
                 bucket.rebase(self.base_factor(bucket))
         self._forget_user_copies()
 
     def _forget_user_copies(self) -> None:
-        """From here on, what the user holds of a gradient keeps its values, and writing to it changes nothing."""
         self._own_factors = []
         self._scalings = 0
         for bucket in self.buckets:
             for edit in bucket.edits.values():
+                if edit.full is not None:
+                    edit.export = Export(edit.full)
                 edit.full = edit.piece = edit.main_grad = None
 
     def abandon(self) -> None:
@@ -290,7 +304,8 @@ class Reducer:
             bucket.clear(bucket.all)
         torch_private.set_grads(self.params, [None] * len(self.params))
         self.norms.forget_overflows()
-        self.phase, self.sent_since_step = GradPhase.FINAL, False
+        self.phase = GradPhase.FINAL
+        self.sent_since_step = False
 
     def _reduce_scatter(self, request: int) -> None:
         """See `request_reduce`. Collective."""
@@ -304,7 +319,7 @@ class Reducer:
             self.await_all_but(0)
         elif self._finishing and bucket.has_replicas:
             self._before_replicas.append(bucket)
-            # By now this one has been awaited on every rank. When it was is each rank's own affair, and no guide.
+            # Ranks finish waiting at different times, so choose by queue position. All have awaited this one.
             if (
                 len(self._before_replicas) > 2
                 and (earlier := self._before_replicas.popleft()) not in self._before_replicas
@@ -357,7 +372,8 @@ class Reducer:
                     f"The gradient of {name} was cleared or replaced on some ranks only. Each holds a part of it, so "
                     "call zero_grad, and set `.grad`, on all ranks alike."
                 )
-            bucket.present, bucket.used = present | used, 0
+            bucket.present = present | used
+            bucket.used = 0
         return flags
 
 
@@ -373,9 +389,9 @@ def _flags_of(bucket: GradBucket) -> int:
             flags |= _UNMEASURED
         if bucket.present & ~bucket.summed:
             flags |= _PENDING
-        if bucket.rebased_alone:
+        if bucket.changed_on_this_rank:
             flags |= _OVERRIDDEN
         for edit in bucket.edits.values():
             flags |= (_OVERRIDDEN if edit.main_grad_is_edited else 0) | (0 if edit.full is None else _COPIED)
-            flags |= (0 if edit.factor is None else _PENDING) | (_UNMEASURED if edit.outdates_norm else 0)
+            flags |= 0 if edit.factor is None else _PENDING
     return flags

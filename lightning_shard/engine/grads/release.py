@@ -11,7 +11,8 @@ from collections.abc import Iterable
 
 import torch
 
-from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.control import Channel
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.grads.main_grad import GradBucket
 from lightning_shard.engine.grads.reducer import GradPhase, Reducer
 from lightning_shard.engine.grads.slots import GradSlots
@@ -20,7 +21,10 @@ from lightning_shard.engine.params.weights import Weights, WeightsState
 
 class GradRelease:
     def __init__(self, weights: Weights, reducer: Reducer, slots: GradSlots, channel: Channel) -> None:
-        self._weights, self._reducer, self._slots, self._channel = weights, reducer, slots, channel
+        self._weights = weights
+        self._reducer = reducer
+        self._slots = slots
+        self._channel = channel
         channel.handlers[Request.RELEASE_GRADIENTS] = self._free_what_all_offer
         self.paused = False  # backward is about to begin anyway, so a round would gain nothing
         self._offered: set[GradBucket] = set()

@@ -20,7 +20,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_shard._compat import torch_private
 from lightning_shard._compat.torch_private import GRAD, read_all, set_grads
-from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.control import Channel
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.grads.access import GradAccess
 from lightning_shard.engine.grads.main_grad import GradBucket, Gradient
 from lightning_shard.engine.grads.proxy import NoSecondOrder, ProxyMaker, gradient_behind, proxies_of
@@ -41,11 +42,11 @@ class _Hooked:
 class GradSlots:
     def __init__(self, reducer: Reducer, channel: Channel, reader: Reader) -> None:
         self._reducer = reducer
-        self._access = GradAccess(reducer, channel, reader)
+        self.access = GradAccess(reducer, channel, reader)
         channel.handlers[Request.FINISH_GRADIENTS] = self._finish_for_a_reader
         self._hooked: dict[Gradient, _Hooked] = {}
         self._installed_for: tuple[int, list[int]] = (-1, [])  # the layout's epoch, and the buckets' masks
-        self._maker = ProxyMaker([], self._access)
+        self._maker = ProxyMaker([], self.access)
 
     @property
     def are_untouched(self) -> bool:
@@ -64,14 +65,15 @@ class GradSlots:
         hooked = [gradient for gradient, own in zip(self._reducer.gradients, hooks, strict=True) if own]
         for gradient in hooked:
             param = gradient.sharded.param
-            if gradient_behind(param.grad) is gradient and self._access.is_present(gradient):
-                in_shards = self._scaled(gradient, self._access.full(gradient, keep=False))
+            if gradient_behind(param.grad) is gradient and self.access.is_present(gradient):
+                in_shards = self._scaled(gradient, self.access.full(gradient, keep=False))
                 param.grad = in_shards.clone()
                 self._hooked[gradient] = _Hooked(param.grad, in_shards)
         return hooked
 
     def adopt(self, hooked: list[Gradient] | None = None) -> None:
         """Acts on what has become of each `.grad`. Afterwards it is None, or this rank's own gradient, scaled."""
+        self.access.refuse_lone_edits()
         reducer, before, tensors = self._reducer, self._hooked, {}
         self._hooked = {gradient: _Hooked() for gradient in hooked or ()}
         grads = read_all(GRAD, reducer.params)
@@ -138,9 +140,7 @@ class GradSlots:
                 shown[gradient.bucket] |= gradient.bit if wanted else 0
         if self._installed_for != (reducer.epoch, list(shown.values())):
             self._installed_for = reducer.epoch, list(shown.values())
-            self._maker = ProxyMaker(
-                [each for each in reducer.gradients if shown[each.bucket] & each.bit], self._access
-            )
+            self._maker = ProxyMaker([each for each in reducer.gradients if shown[each.bucket] & each.bit], self.access)
         grads = self._maker.proxies_for(reducer.gradients)
         for bucket, mask in shown.items():
             bucket.shown = mask
@@ -157,13 +157,14 @@ class GradSlots:
         """Before their buckets are laid out anew: `.grad` becomes a whole tensor, which is adopted like any other."""
         for gradient in gradients:
             param, own = gradient.sharded.param, self._hooked.pop(gradient, None)
-            if gradient_behind(param.grad) is gradient and self._access.is_present(gradient):
-                param.grad = self._access.full(gradient, keep=False)
+            if gradient_behind(param.grad) is gradient and self.access.is_present(gradient):
+                param.grad = self.access.full(gradient, keep=False)
             elif own is not None and own.tensor is param.grad and own.tensor is not None:
                 param.grad = own.tensor / self._reducer.loss_scale.scale
 
     def forget(self) -> None:
-        self._hooked, self._installed_for = {}, (-1, [])
+        self._hooked = {}
+        self._installed_for = (-1, [])
 
     def _scaled(self, gradient: Gradient, grad: Tensor) -> Tensor:
         """An unscaled gradient as backward would have made it."""
@@ -173,7 +174,7 @@ class GradSlots:
             return distribute_tensor(scaled, param.device_mesh, param.placements, src_data_rank=None)
         return scaled
 
-    def _finish_for_a_reader(self, _: int) -> int:
+    def _finish_for_a_reader(self, _: int) -> None:
         """Collective. The other ranks may be anywhere outside backward, so their slots are not adopted."""
         assert self._reducer.phase is not GradPhase.IN_BACKWARD
         self._reducer.agree(finish=True, in_step=False)
@@ -181,4 +182,3 @@ class GradSlots:
             for gradient in bucket.gradients_in(bucket.shown & ~bucket.present):
                 if gradient_behind(gradient.sharded.param.grad) is gradient:
                     gradient.sharded.param.grad = None
-        return self._access.compare_clamps()

@@ -44,7 +44,8 @@ class GroupComparison:
         """Collective."""
         if self._samples is None:
             return
-        samples, self._samples = self._samples, None
+        samples = self._samples
+        self._samples = None
         of_ranks = self._mesh.control.all_gather_object(samples)
         groups = [[of_ranks[rank] for rank in group] for replica in self._mesh.ranks for group in replica]
         if names := differing(groups):

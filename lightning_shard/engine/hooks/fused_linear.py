@@ -56,7 +56,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, fusion: Fusion, transposed: bool) -> Tensor:
-        ctx.fusion, ctx.bias, ctx.transposed = fusion, sharded_param_of(bias), transposed
+        ctx.fusion = fusion
+        ctx.bias = sharded_param_of(bias)
+        ctx.transposed = transposed
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         output = _linear(x, weight.t() if transposed else weight, bias)
         return output.data  # it may be a view, and one that is made inside a Function may not be edited in place

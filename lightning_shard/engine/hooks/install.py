@@ -7,7 +7,7 @@ import contextlib
 import torch
 from torch import nn
 
-from lightning_shard._compat import torch_private
+from lightning_shard._compat import module_private, torch_private
 from lightning_shard.engine.grads.backward import Backward
 from lightning_shard.engine.hooks.activation_offload import ActivationOffload
 from lightning_shard.engine.hooks.casting import install_casts
@@ -41,7 +41,7 @@ def hook_into_modules(
     with hidden_from_copies(root, undo):
         for module in root.modules():
             if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
-                undo.callback(module.register_load_state_dict_pre_hook(load_exactly).remove)
+                undo.callback(module_private.add_last_load_hook(module, load_exactly))
             keep_weights_in_place(module, undo)
             taken = take_over_forward(module, backward, undo)
             # A stock layer hands its bias to one of torch's operators, which needs no scope.

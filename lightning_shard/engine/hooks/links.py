@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import filterfalse
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,23 +32,23 @@ _IS_LINKED = attrgetter("is_linked")
 def link(sharded: ShardedParam, backward: Backward) -> Tensor:
     """The parameter's copy, for one use. Copies of its neighbours are left in `bucket.links`."""
     bucket = sharded.bucket
-    chosen = list(filterfalse(bucket.links.__contains__, filter(_IS_LINKED, bucket.sharded_params)))
-    params = list(map(_PARAM, chosen))
-    if not _only_we_watch(params):  # a hook of the user's must not be called for a weight that was not used
-        chosen = [each for each in chosen if each is sharded or _only_we_watch([each.param])]
-        params = list(map(_PARAM, chosen))
     bucket.is_in_a_graph = True
     sharded.source.reader.kept.clear()  # what was read between two steps is not held while activations peak
+    chosen = list(filterfalse(bucket.links.__contains__, filter(_IS_LINKED, bucket.sharded_params)))
     with outside_transforms(), torch_private.without_subclass_overrides():
-        bucket.links.update(zip(chosen, _apply_link(chosen, backward, *params), strict=True))
+        if not _only_we_watch(chosen):  # a hook of the user's must not wait for a weight that was not used
+            chosen = [each for each in chosen if each is sharded or _only_we_watch([each])]
+        bucket.links.update(zip(chosen, _apply_link(chosen, backward, *map(_PARAM, chosen)), strict=True))
     return bucket.links.pop(sharded)
 
 
-def _only_we_watch(params: list[Tensor]) -> bool:
+def _only_we_watch(chosen: list[ShardedParam]) -> bool:
     """Whether all are trained, and none has a gradient hook of the user's."""
-    with torch_private.without_subclass_overrides():
-        are_trained = all(map(REQUIRES_GRAD, params)) and not any(map(POST_ACCUMULATE_HOOKS, params))
-        return are_trained and sum(map(len, map(BACKWARD_HOOKS, params))) == OWN_HOOKS * len(params)
+    for sharded in chosen:
+        param = sharded.param
+        if len(BACKWARD_HOOKS(param)) != OWN_HOOKS or POST_ACCUMULATE_HOOKS(param) or not REQUIRES_GRAD(param):
+            return False
+    return True
 
 
 class Link(torch.autograd.Function):
@@ -93,13 +93,15 @@ def _unless_none(hook: Callable[[Tensor], Any], grad: Tensor | None) -> Any:
 
 
 def _is_only_accumulated(ctx: Any, chosen: list[Any], backward: Backward | None) -> bool:
+    """Whether nobody else is to see the gradients: a hook of the user's, `autograd.grad` or a second derivative."""
     if backward is None or torch.is_grad_enabled() or sharded_param_of(chosen[0].param) is not chosen[0]:
         return False
-    try:
-        is_accumulated = all(map(torch_private.will_execute, map(itemgetter(0), ctx.next_functions)))
-    except (RuntimeError, TypeError):  # `autograd.grad` returns one, or one was frozen
-        return False
-    return is_accumulated and _only_we_watch(list(map(_PARAM, chosen)))
+    if not torch_private.backward_reaches_all_leaves():
+        destinations = (torch_private.grad_destination(node) for node, _ in ctx.next_functions)
+        if any(destination != "accumulated" for destination in destinations):
+            return False
+    with torch_private.without_subclass_overrides():
+        return _only_we_watch(chosen)
 
 
 def destination_of_input(ctx: Any, position: int) -> str:

@@ -23,8 +23,17 @@ from lightning_shard.engine.hooks.forwards import replace_forward
 from lightning_shard.engine.hooks.fusing import Fusion, fusion_for
 from lightning_shard.engine.hooks.links import link
 from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
+from lightning_shard.engine.params.saved_weights import NOTE_HOOKS
 from lightning_shard.engine.params.transient import Transient
-from lightning_shard.engine.plan.half_copies import EMBEDDING, PRODUCTS, is_plain_lookup, origin_of, stock_forward_of
+from lightning_shard.engine.plan.half_copies import (
+    EMBEDDING,
+    LINEAR,
+    PRODUCTS,
+    TRANSPOSED_LINEAR,
+    is_plain_lookup,
+    origin_of,
+    stock_forward_of,
+)
 
 ATTRIBUTE = "_lightning_shard_layer"
 _HALF = "_lightning_shard_half"  # an embedding's, apart from the rest so that `torch.compile` can read it
@@ -37,6 +46,8 @@ class StockLayer(Transient):
         self.fusion = fusion
         self.backward = backward
         self.stock = type(layer), type(layer).forward
+        self.is_linear = origin_of(type(layer).forward) in (LINEAR, TRANSPOSED_LINEAR)
+        self.is_transposed = origin_of(type(layer).forward) == TRANSPOSED_LINEAR
         self.parameters = torch_private.own_parameters(layer)
         self._device_type = weight.bucket.mesh.device.type
         self._current_stream = weight.bucket.mesh.streams.current_id
@@ -84,6 +95,8 @@ def take_over_forward(layer: nn.Module, backward: Backward, undo: contextlib.Exi
     if (origin not in PRODUCTS and origin != EMBEDDING) or "forward" in vars(layer):
         return None
     weight = sharded_param_of(torch_private.own_parameters(layer).get("weight"))
+    if weight is not None and layer.weight is not weight.param:  # the class hands out something in its place
+        return None
     if weight is None or not weight.given_dtype.is_floating_point or (weight.is_dtensor and origin != EMBEDDING):
         return None
     fusion = fusion_for(layer, weight, backward)
@@ -102,19 +115,28 @@ def _product(self: Any, *args: Any, **kwargs: Any) -> Any:
     layer = None if is_dynamo_compiling() else vars(self).get(ATTRIBUTE)
     if layer is None:
         return stock(self, *args, **kwargs)
-    is_patched = (type(self), stock) != layer.stock or type(F.linear) is not BuiltinFunctionType
+    is_patched = (
+        (type(self), stock) != layer.stock or type(F.linear) is not BuiltinFunctionType or "weight" in vars(self)
+    )
     weight = layer.plain_weight(is_patched)
     if weight is None:
         return stock(self, *args, **kwargs)
-    if layer.fusion is not None and len(args) == 1 and not kwargs:
-        output = fused_linear.try_fused(layer.fusion, args[0], weight, self.bias)
-        if output is not None:
-            return output
-    layer.parameters["weight"] = weight
+    takes_notes = layer.weight.unit is not None and torch_private.saved_tensor_hooks() is None
+    if takes_notes:
+        torch_private.push_saved_tensor_hooks(*NOTE_HOOKS)
     try:
+        if layer.is_linear and len(args) == 1 and not kwargs:
+            output = None if layer.fusion is None else fused_linear.try_fused(layer.fusion, args[0], weight, self.bias)
+            if output is not None:
+                return output
+            if not layer.is_transposed:
+                return F.linear(args[0], weight, self.bias)
+        layer.parameters["weight"] = weight
         return stock(self, *args, **kwargs)
     finally:
         layer.parameters["weight"] = layer.weight.param
+        if takes_notes:
+            torch_private.pop_saved_tensor_hooks()
 
 
 def _lookup(self: Any, *args: Any, **kwargs: Any) -> Any:

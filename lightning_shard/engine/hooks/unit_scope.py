@@ -29,15 +29,16 @@ class UnitScope(Transient):
         self._gatherer = gatherer
         self._units = units
         # For each entry that has not been left: the units that it has unsharded, and its saved-tensor hooks.
-        self._entries: list[tuple[list[Unit], contextlib.AbstractContextManager[Any]]] = []
+        self._entries: list[tuple[list[Unit], contextlib.AbstractContextManager[Any] | None]] = []
         vars(module)[_ATTRIBUTE] = self
         # The hooks are plain functions that look the scope up, so that in a copy of the module they do nothing.
         self._unhook = torch_private.add_forward_hooks(module, _HOOK_KEY, _before_forward, _after_forward, first=True)
 
     def __enter__(self) -> None:
         begun: list[Unit] = []
-        hooks = saving_notes()
-        hooks.__enter__()
+        hooks = saving_notes() if self._gatherer.serves_compiled_code else None
+        if hooks is not None:
+            hooks.__enter__()
         self._entries.append((begun, hooks))
         if torch_private.in_function_transform():
             return  # it allows no saved-tensor hooks, so each use gathers by itself, and its graph keeps the memory
@@ -52,7 +53,8 @@ class UnitScope(Transient):
     def __exit__(self, *_: Any) -> None:
         if self._entries:
             begun, hooks = self._entries.pop()
-            hooks.__exit__(None, None, None)
+            if hooks is not None:
+                hooks.__exit__(None, None, None)
             with subclass_private.outside_transforms():
                 for unit in reversed(begun):
                     self._gatherer.end_forward(unit)

@@ -28,7 +28,10 @@ class Average:
     """
 
     def __init__(self, model: nn.Module, rule: Rule, use_buffers: bool, device: torch.device | int | None) -> None:
-        self.model, self._rule, self._use_buffers, self._device = model, rule, use_buffers, device
+        self.model = model
+        self._rule = rule
+        self._use_buffers = use_buffers
+        self._device = device
         self.count = 0
         self._shards: dict[Bucket, Tensor] = {}
         self._whole: dict[Tensor | str, Tensor] = {}  # by the parameter, or by the buffer's name
@@ -95,7 +98,10 @@ class Average:
 
     def load(self, state: Mapping[str, Any] | None, count: int) -> None:
         """Takes effect at the next use, by when the model is sharded. With None, the average starts anew."""
-        self._shards, self._whole, self._to_load, self.count = {}, {}, state, count
+        self._shards = {}
+        self._whole = {}
+        self._to_load = state
+        self.count = count
 
     def follow_layout(self) -> list[Weights]:
         """Gives the average a part for each bucket and tensor that the model has now. Collective only after `load`."""
@@ -111,7 +117,8 @@ class Average:
                 if key not in self._whole or self._whole[key].shape != current.shape:
                     self._whole[key] = self._copy(current)
         if self._to_load is not None:
-            state, self._to_load = self._to_load, None
+            state = self._to_load
+            self._to_load = None
             with self.swapped():  # so that the model's own hooks for loading apply
                 self.model.load_state_dict(state, strict=getattr(self.model, "strict_loading", True))
         return [weights for weights in dict.fromkeys(buckets.values()) if isinstance(weights, Weights)]

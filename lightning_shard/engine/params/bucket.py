@@ -142,10 +142,14 @@ class Bucket:
     """
 
     def __init__(self, layout: BucketLayout, sharded_params: list[ShardedParam], context: BucketContext) -> None:
-        self.layout, self.key, self.sharded_params, self.context = layout, layout.key, sharded_params, context
+        self.layout = layout
+        self.key = layout.key
+        self.sharded_params = sharded_params
+        self.context = context
         self.mesh = mesh = context.mesh
         self.name = ""  # for people: see `Weights.lay_out`
-        self.size, self.own = layout.size, layout.shard(mesh.shard)
+        self.size = layout.size
+        self.own = layout.shard(mesh.shard)
         self.storage = storage_plan_of(self.key, context.settings)
         self.state_pool = context.host_pool if self.storage.on_host else context.device_pool
         # The ranks that hold the same shard, and those that hold the same bucket. Tensor-parallel ranks are among them
@@ -164,7 +168,8 @@ class Bucket:
         self.copies: dict[ShardedParam, Tensor] = {}  # what `copy_of` has given to compiled code
         self.version = 0  # of the shard: see Note [Fetching]
         for sharded, slot in zip(sharded_params, layout.slots, strict=True):
-            sharded.bucket, sharded.slot = self, slot
+            sharded.bucket = self
+            sharded.slot = slot
             sharded.piece = layout.piece(replace(slot, numel=sharded.numel), mesh.shard)
 
     @torch.no_grad()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import warnings
-import weakref
 from collections.abc import Container, Iterator, Sequence
 
 import torch
@@ -14,39 +12,31 @@ from lightning_shard._compat import subclass_private, torch_private
 from lightning_shard.engine.params.bucket import ShardedParam
 from lightning_shard.engine.tensor.compiling import ShardedWeight
 from lightning_shard.engine.tensor.sharded_tensor import VALUES
+from lightning_shard.engine.tensor.values import Export
 
 
 class EarlyViews:
     def __init__(self, sharded_params: Sequence[ShardedParam], device: torch.device) -> None:
         """Before the parameters leave their memory. One that moves to another device leaves its views under DDP too."""
-        self._given = [
-            (sharded, weakref.ref(param.untyped_storage()), int(param.storage_offset()))
+        self._given = {
+            sharded: Export(torch_private.GET_DATA(param).as_strided((sharded.numel,), (1,)))
             for sharded in sharded_params
             if (param := sharded.param).device.type == device.type != "meta" and not sharded.is_dtensor
             if sharded.numel and param.stride() == sharded.strides
-        ]
+        }
 
-    def redirect(self) -> None:
+    def redirect(self) -> dict[ShardedParam, Export]:
+        """Returns the given memory. What is still held afterwards, as by a NumPy array, must count as an export."""
         held: dict[torch.UntypedStorage, list[tuple[ShardedParam, int]]] = {}
-        for sharded, reference, start in self._given:
-            if (storage := reference()) is not None:
-                held.setdefault(storage, []).append((sharded, start))
+        for sharded, export in self._given.items():
+            # NumPy or a file may rely on a tensor to keep memory that is not resizable.
+            if (storage := export.storage()) is not None and storage.resizable():
+                held.setdefault(storage, []).append((sharded, export.offset))
         for tensor in plain_tensors_on(held) if held else ():
             for sharded, start in held[tensor.untyped_storage()]:
                 if _redirect(tensor, sharded, int(tensor.storage_offset()) - start):
                     break
-
-    def warn_of_the_rest(self) -> None:
-        """At the first step, by when the set-up's own temporaries are gone."""
-        names = [each.name for each, storage, _ in self._given if storage() is not None and each.param.requires_grad]
-        self._given = []
-        if names:
-            warnings.warn(
-                f"Something other than a plain tensor, such as a NumPy array or another model's parameter, shared the "
-                f"memory of {names[0]} before it was sharded, and is still held. It no longer follows the weight. "
-                "Take it again after sharding, or keep a copy.",
-                stacklevel=1,
-            )
+        return self._given
 
 
 def plain_tensors_on(storages: Container[torch.UntypedStorage]) -> Iterator[Tensor]:
@@ -65,8 +55,6 @@ def _redirect(view: Tensor, sharded: ShardedParam, offset: int) -> bool:
     last = offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     if view.dtype != sharded.given_dtype or not view.numel() or not 0 <= offset <= last < sharded.numel:
         return False
-    if not view.untyped_storage().resizable():  # NumPy or a file may rely on this tensor to keep the memory
-        vars(view)["_lightning_shard_old_memory"] = view.untyped_storage()
     new: Tensor
     with torch.inference_mode(False):
         if view.requires_grad:  # such as `weight.t()`, through which gradients reach the weight

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.collectives import Transfer, all_gather_together
-from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.control import Channel
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.params.bucket import Bucket, BucketContext, ShardedParam
 from lightning_shard.engine.plan.lookahead import Lookahead
 from lightning_shard.engine.tensor.compiling import set_origin
@@ -54,6 +55,7 @@ class Gatherer:
         self._idle: dict[Unit, None] = {}  # least recently used first
         self._wanted: tuple[Unit, ...] = ()  # the unit in use, and those that are prefetched
         self._lookahead = Lookahead()
+        self.serves_compiled_code = False  # see saved_weights.py
 
     def track(self, buckets: list[Bucket]) -> None:
         for unit in self.units:

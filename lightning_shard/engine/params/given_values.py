@@ -23,7 +23,9 @@ class GivenValues:
 
     def __init__(self, params: Sequence[ParamInfo], materializer: Materializer, mesh: Mesh) -> None:
         """Collective."""
-        self._params, self._materializer, self._mesh = params, materializer, mesh
+        self._params = params
+        self._materializer = materializer
+        self._mesh = mesh
         found = [materializer.stored_value(info.param) for info in params]
         # A program may load its weights on the first rank alone.
         lacking = sum(1 << index for index, value in enumerate(found) if value is None)

@@ -35,7 +35,8 @@ class Stored:
     """The values of a component, which lie in the buckets as those of a hidden parameter."""
 
     def __init__(self, sharded: ShardedParam) -> None:
-        self.sharded, self.edits = sharded, 0
+        self.sharded = sharded
+        self.edits = 0
         self.exported: Tensor | None = None  # memory whose address the user has taken, until the next forward
 
     @property
@@ -73,7 +74,8 @@ class _Computed:
     edits = 0
 
     def __init__(self, call: tuple[Any, Any, Any] | None, values: Tensor | None) -> None:
-        self._call, self._values = call, values
+        self._call = call
+        self._values = values
 
     def read(self) -> Tensor:
         if self._values is None:
@@ -85,7 +87,8 @@ class _Computed:
         return self._values
 
     def begin_write(self) -> Tensor:
-        values, self._call = self.read(), None
+        values = self.read()
+        self._call = None
         return values
 
     def end_write(self, values: Tensor) -> None:

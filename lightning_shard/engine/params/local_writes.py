@@ -27,6 +27,7 @@ from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.params.early_views import plain_tensors_on
 from lightning_shard.engine.params.parameter import WeightValues, point_at_shards
 from lightning_shard.engine.tensor.sharded_tensor import VALUES
+from lightning_shard.engine.tensor.values import Export
 from lightning_shard.errors import RanksDiverged
 from lightning_shard.values import StoredValue
 
@@ -45,7 +46,7 @@ class LocalWrites:
         self._versions: list[int] = []
         self._addresses: list[int] = []
         self._aliases: dict[ShardedParam, list[Tensor]] = {}  # the last that a plain parameter's `.data` has given
-        self._exports: dict[ShardedParam, weakref.ref[torch.UntypedStorage]] = {}
+        self.exports: dict[ShardedParam, Export] = {}
 
     def reset(self) -> None:
         """Whatever has been written to the plain parameters so far is the same on all ranks. Local."""
@@ -77,6 +78,8 @@ class LocalWrites:
         """Raises unless the ranks agree. With `absorb`, returns what is to go into the shards now. Collective."""
         found = [(each, each.memory_elsewhere()) for each in self._all if not each.is_summoned]
         elsewhere = {each: memory for each, memory in found if memory is not None}
+        if absorb and elsewhere:
+            self._refuse_ties(elsewhere)
         edited = set(compress(self._plain, map(ne, read_all(VERSION, self._plain_params), self._versions)))
         edited |= self._edited_through_data()
         touched = {each for each in edited if not each.is_summoned} | elsewhere.keys()
@@ -111,19 +114,46 @@ class LocalWrites:
 
     def before_return(self, sharded: ShardedParam) -> None:
         """Before the parameter's `memory_elsewhere` is stored. Looks after what the user still holds of it."""
-        if not sharded.is_wrapped:
-            _move_old_views_away(sharded)
-        elif sharded.stored.memory is not None:
-            self._exports[sharded] = weakref.ref(sharded.stored.memory.untyped_storage())
+        export = self.exports.pop(sharded, None)
+        if sharded.is_wrapped:
+            memory = sharded.stored.memory
+        else:
+            memory = export and export.if_held()
+            if memory is None or memory.data_ptr() != torch_private.local_tensor(sharded.param).data_ptr():
+                return _move_old_views_away(sharded)
+        if memory is not None:
+            self.exports[sharded] = Export(memory)
 
+    @torch.no_grad()
     def renew_exports(self) -> None:
-        """After a step. An export that is still held, as by a NumPy array, gets the new values and counts again."""
-        while self._exports:
-            sharded, reference = self._exports.popitem()
-            if (storage := reference()) is not None and sharded.stored.memory is None:
-                with torch.inference_mode(False):
-                    memory = torch.empty(0, dtype=sharded.given_dtype, device=storage.device).set_(storage)
+        """After set-up or a step. An export that is still held, as by NumPy, gets the new values and counts again."""
+        for sharded, export in list(self.exports.items()):
+            if (memory := export.if_held()) is None:
+                del self.exports[sharded]
+            elif sharded.memory_elsewhere() is not None:
+                continue
+            elif sharded.is_wrapped:
                 sharded.stored.memory = memory.copy_(sharded.stored.read())
+            else:
+                torch_private.point_at(sharded.param, sharded.shaped(memory).copy_(sharded.place))
+
+    def _refuse_ties(self, elsewhere: dict[ShardedParam, Tensor]) -> None:
+        """Under DDP, `b.data = a.data` makes two parameters share their memory. Their shards cannot."""
+        owners: dict[object, ShardedParam] = {}
+        for sharded in self._all:
+            memory = elsewhere.get(sharded, None if sharded.is_wrapped else sharded.place)
+            values = getattr(torch_private.local_tensor(sharded.param), VALUES, None)
+            if memory is None:
+                key = values
+            else:
+                key = getattr(values, "alias_of", None) or (memory.data_ptr() if sharded.numel else None)
+            other = sharded if key is None else owners.setdefault(key, sharded)
+            if other is not sharded and (other.param.requires_grad or sharded.param.requires_grad):
+                raise RuntimeError(
+                    f"{other.name} and {sharded.name} were made to share their memory through `.data =`, but are "
+                    "sharded apart. To copy the values, assign `.data.clone()`. To tie the weights, give both layers "
+                    "the same Parameter before training starts, in `__init__` or `configure_model`."
+                )
 
     def _mask(self, chosen: set[ShardedParam]) -> int:
         return sum(1 << each.index for each in chosen)

@@ -30,6 +30,7 @@ class WeightValues(CopiedValues):
     def __init__(self, sharded: ShardedParam) -> None:
         super().__init__(sharded.name, sharded)
         self.sharded = sharded
+        self.moves = sharded.unit is not None
         self.is_written = False  # `memory` has been, and not only exported
         self.reached_an_operator = False  # see hooks/layer_scope.py
 
@@ -38,6 +39,7 @@ class WeightValues(CopiedValues):
         return (view.shape, view.stride(), view.dtype) == (sharded.shape, sharded.strides, sharded.given_dtype)
 
     def copy(self) -> Tensor:
+        self.sharded.source.gatherer.serves_compiled_code = True
         self.sharded.source.await_copy(self.sharded)
         copies = self.sharded.bucket.copies  # the compiler's guards go by identity
         if self.sharded not in copies:

@@ -15,8 +15,9 @@ from functools import partial
 import torch
 
 from lightning_shard.engine.comm.collectives import Transfer
-from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.control import Channel
 from lightning_shard.engine.comm.mesh import Mesh
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.params.bucket import Bucket
 from lightning_shard.errors import RankFailure
 

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_shard.engine.comm.control import Channel, Request
+from lightning_shard.engine.comm.control import Channel
 from lightning_shard.engine.comm.mesh import Mesh
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.comm.serving import Offer, on_own_stream
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 

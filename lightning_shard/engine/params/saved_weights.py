@@ -1,6 +1,8 @@
 """In place of a weight that was gathered or cast, autograd saves a note of where it lies, and backward gets it again.
 
 At stage 3, backward thus needs no hook on a unit's outputs, whatever they are, and gathers only what it really reads.
+The hooks cost two Python calls for each saved tensor, so they are in force only around a layer that has such a weight.
+Compiled code saves a whole block's tensors at once, so there they are in force for the block: see hooks/unit_scope.py.
 """
 
 from __future__ import annotations
@@ -125,6 +127,9 @@ def _unpack(saved: _SavedCopy | _SavedExactly | tuple[Tensor, int]) -> Tensor:
     if VERSION(tensor) != version:
         raise _modified(f"a tensor of shape {tuple(tensor.shape)}", tensor, version)
     return tensor
+
+
+NOTE_HOOKS = _pack, _unpack
 
 
 def _modified(what: str, tensor: Tensor, version: int) -> RuntimeError:

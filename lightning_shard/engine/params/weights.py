@@ -12,13 +12,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.collectives import Transfer
-from lightning_shard.engine.comm.control import Channel, Masks, Request
+from lightning_shard.engine.comm.control import Channel, Masks
 from lightning_shard.engine.comm.profiling import named_range
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.params import parameter
 from lightning_shard.engine.params.bucket import Bucket, BucketContext, ShardedParam
-from lightning_shard.engine.params.early_views import EarlyViews
 from lightning_shard.engine.params.gatherer import Gatherer
 from lightning_shard.engine.params.local_writes import LocalWrites, checksum, return_to_shards
 from lightning_shard.engine.params.patches import patch_torch
@@ -59,14 +58,12 @@ class Weights:
         self.gatherer = Gatherer(found.units.count, context, channel, self.reader.fetch_copy)
         self.pending = PendingGathers(self.mesh, channel)
         self.local_writes = LocalWrites(self.mesh, self.sharded_params)
-        self.early_views = EarlyViews(self.sharded_params, self.mesh.device)
         self.open_summons = 0  # `gathered` contexts
         self.open_rollouts = 0  # `unsharded` contexts
         self.open_scopes = 0  # forward passes in which autograd saves notes: see saved_weights.py
         self.updates = 0
         self.followers: list[weakref.ref[Follower]] = []
         patch_torch()
-        self._shapes = [info.global_shape for info in found.params]
 
     def lay_out(
         self, chosen: list[ShardedParam], specs: list[ParameterSpec], value_of: Callable[[ShardedParam], Tensor]
@@ -219,8 +216,6 @@ class Weights:
         self.pending.wait_for_all()
         self.gatherer.end_pass()
         self.drop_units()
-        if not self.updates:
-            self.early_views.warn_of_the_rest()
         self.updates += 1
         self.state = WeightsState.UPDATING
         try:
@@ -251,12 +246,6 @@ class Weights:
     def _require_writable(self, what: str) -> None:
         if self.open_rollouts:
             raise RuntimeError(f"{what} inside `unsharded`, where the weights are read-only. Do that before or after.")
-
-    def require_own_shapes(self) -> None:
-        """Local."""
-        if torch_private.read_all(torch_private.SHAPE, self.params) != self._shapes:
-            for sharded in self.sharded_params:
-                sharded.checked(torch_private.local_tensor(sharded.param))
 
     def synchronize(self, label: str, absorb: bool = False) -> None:
         """Afterwards all ranks are here, and agree on every write. With `absorb`, the shards hold them all."""

@@ -22,7 +22,9 @@ class Lookahead:
 
     def track(self, sizes: Mapping[int, int]) -> None:
         """The bytes of each unit."""
-        self._sizes, self._enough, self._ahead_of = sizes, enough_ahead(sizes.values()), {}
+        self._sizes = sizes
+        self._enough = enough_ahead(sizes.values())
+        self._ahead_of = {}
 
     def move_to(self, position: Hashable, unit: int | None) -> list[int]:
         """Returns the units to prefetch there. Both arguments are None at the end of a pass.
@@ -31,8 +33,10 @@ class Lookahead:
         """
         last, new = self.position, (position, unit)
         if self._last_successor.get(last, new) == new and self._successor.get(last) != new:
-            self._successor[last], self._ahead_of = new, {}
-        self._last_successor[last], self.position = new, position
+            self._successor[last] = new
+            self._ahead_of = {}
+        self._last_successor[last] = new
+        self.position = position
         if position not in self._ahead_of:
             self._ahead_of[position] = units_ahead(self._after(position), self._sizes, self._enough)
         return self._ahead_of[position]

@@ -29,7 +29,9 @@ class ParamInfo:
         self.given_dtype = param.dtype
         self.given_class = class_of_parameter(param)
         twin = torch.empty_like(torch_private.local_tensor(param), device="meta")
-        self.global_shape, self.shape, self.strides = tuple(param.shape), tuple(twin.shape), twin.stride()
+        self.global_shape = tuple(param.shape)
+        self.shape = tuple(twin.shape)
+        self.strides = twin.stride()
         self.numel = twin.numel()
         self.corner, self.slot_size = _corner_and_largest_part(param)
         self.is_dtensor = isinstance(param, DTensor)

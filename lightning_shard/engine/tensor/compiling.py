@@ -25,6 +25,7 @@ class CopiedValues(Values):
     """Values of which this rank has a whole copy to compute with, or can get one. It may be rounded."""
 
     gives_plain_views = False
+    moves = False  # the copy is at another address in each pass
 
     def copy(self) -> Tensor:
         """It begins its own storage, since a compiled graph takes offsets for constants and serves many weights."""
@@ -71,24 +72,31 @@ class ShardedWeight(ShardedTensor):
 
     @_lightning_shard_copy.setter
     def _lightning_shard_copy(self, copy: Tensor) -> None:
-        self._lightning_shard_values = _Traced(copy, self.dtype)
+        self._lightning_shard_values = _Traced(copy, self.dtype, moves=False)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_lightning_shard_copy"], (self.dtype, self.storage_offset())
+        moves = isinstance(values := self._lightning_shard_values, CopiedValues) and values.moves
+        return ["_lightning_shard_copy"], (self.dtype, self.storage_offset(), moves)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> ShardedWeight:
-        copy, (dtype, offset) = inner["_lightning_shard_copy"], context
+        copy, (dtype, offset, moves) = inner["_lightning_shard_copy"], context
+        if moves and not copy.is_cpu and subclass_private.in_compiler() and subclass_private.records_cuda_graphs():
+            raise RuntimeError(
+                "At stage 3 weights are gathered to new addresses in each pass, which a CUDA graph cannot capture. "
+                'Compile with mode="default" or "max-autotune-no-cudagraphs", or use stage 2.'
+            )
         tensor = subclass_private.without_memory(ShardedWeight, shape, strides, dtype, copy.device, offset)
         # A view that outlives a graph break comes back here with the real copy.
         found = _values_behind(copy) if type(copy) is Tensor and not copy.is_meta else None
-        tensor._lightning_shard_values = found or _Traced(copy, dtype)
+        tensor._lightning_shard_values = found or _Traced(copy, dtype, moves)
         return tensor
 
 
 class _Traced(CopiedValues):
-    def __init__(self, copy: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, copy: Tensor, dtype: torch.dtype, moves: bool) -> None:
         super().__init__("a traced weight", None)
+        self.moves = moves
         self._copy = copy
         self._dtype = dtype
 

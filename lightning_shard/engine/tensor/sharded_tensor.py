@@ -78,6 +78,7 @@ class ShardedTensor(Tensor):
         own = self._lightning_shard_values
         if own.assign(self, value):
             return
+        other = None
         if isinstance(value, ShardedTensor):
             other = value._lightning_shard_values
             if other.owner is own.owner and other.covers(value):
@@ -85,6 +86,7 @@ class ShardedTensor(Tensor):
             with torch.no_grad():
                 value = value.clone()
         point_at_memory(self, value.detach())
+        self._lightning_shard_values.alias_of = other
 
     data = property(torch_private.GET_DATA, lambda self, value: self._assign(value))  # type: ignore[assignment]
     data_ptr = _on_export("data_ptr")

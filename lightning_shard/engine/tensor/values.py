@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ class Values:
     """
 
     can_export = True
+    alias_of: Values | None = None  # `memory` is a copy of these, where `.data =` would have shared theirs
     gives_plain_views = True  # a subclass's views must follow the shards, and so are sharded tensors too
 
     def __init__(self, name: str, owner: object, memory: Tensor | None = None) -> None:
@@ -52,6 +55,23 @@ class Values:
     def export(self) -> Tensor:
         """Memory for code that goes round torch's operators. What is written to it counts."""
         return self.read()
+
+
+class Export:
+    """Memory that the user has been given. It is not kept alive here."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.storage = weakref.ref(memory.untyped_storage())
+        self._dtype = memory.dtype
+        self.offset = STORAGE_OFFSET(memory)
+        self._layout = memory.shape, memory.stride()
+
+    def if_held(self) -> Tensor | None:
+        """The memory, if anybody still has it, as a NumPy array or a view does."""
+        if (storage := self.storage()) is None:
+            return None
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, self.offset, *self._layout)
 
 
 def view_in(flat: Tensor, like: Tensor) -> Tensor:

@@ -71,7 +71,8 @@ class _Moments:
         self._table = table
         with torch.inference_mode(False):
             self.steps = torch.zeros(len(bucket.gradients), dtype=torch.float32, device="cpu")
-            self.exp_avg, self.exp_avg_sq = torch.zeros_like(bucket.bucket.exact), torch.zeros_like(bucket.bucket.exact)
+            self.exp_avg = torch.zeros_like(bucket.bucket.exact)
+            self.exp_avg_sq = torch.zeros_like(bucket.bucket.exact)
         self.handed_out: dict[Gradient, list[Tensor]] = {}  # what was put into `optimizer.state`
 
     def is_intact(self, optimizer: Optimizer) -> bool:
@@ -203,9 +204,12 @@ class FlatAdam:
     def _prepare(self, work: Work) -> None:
         """After any change of the work or of `optimizer.state`."""
         optimizer = self._optimizer
-        self._seen, self._views, self._waves = [], [], []
+        self._seen = []
+        self._views = []
+        self._waves = []
         self._moments = {bucket: own for bucket, own in self._moments.items() if own.handed_out}
-        self._counts, self._stateless = [], []
+        self._counts = []
+        self._stateless = []
         for bucket, entries in work.buckets.items():
             if bucket not in self._moments or not self._moments[bucket].is_intact(optimizer):
                 # In new memory, since the user may have kept the old state in order to put it back later.
@@ -217,7 +221,8 @@ class FlatAdam:
             self._stateless += [gradient for gradient, _ in entries if gradient not in moments.handed_out]
             whole = len(entries) == len(bucket.gradients)
             self._counts += [moments.steps] if whole else [moments.steps[gradient.position] for gradient, _ in entries]
-        self._work, self._planned_for = work, None
+        self._work = work
+        self._planned_for = None
         self._editable = [each.bucket for each in work.buckets if each.bucket.may_hide_edits]
         self._steps = [self._moments[bucket].steps for bucket in work.buckets]
         self._remember_state()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard._compat.torch_private import tree_map_only
-from lightning_shard.engine.comm.control import Request
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.comm.serving import Offer
 from lightning_shard.engine.update import state as optimizer_state
 from lightning_shard.engine.update.shard import OptimizerShard

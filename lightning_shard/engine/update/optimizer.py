@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import repeat
 from typing import Any
@@ -18,6 +19,7 @@ from torch.optim import Optimizer
 from lightning_shard._compat import optim_private, torch_private
 from lightning_shard.engine.update import lone_state
 from lightning_shard.engine.update import state as optimizer_state
+from lightning_shard.engine.update.kinds import parameters_of
 from lightning_shard.engine.update.offload import warn_of_idle_cores
 from lightning_shard.engine.update.shard import OptimizerShard, optimizer_shard_of
 from lightning_shard.engine.update.step import run_on_masters, step
@@ -64,6 +66,18 @@ class ShardedOptimizer(Optimizer):
         """Takes this rank's part of an ordinary state. Call it on all ranks."""
         optimizer_state.load(self._lightning_shard, state_dict)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle is an ordinary optimizer, with the whole state."""
+        shard = self._lightning_shard
+        params = list(parameters_of(shard.optimizer))
+        state: defaultdict[Tensor, Any] = defaultdict(dict)
+        for index, entry in self.state_dict()["state"].items():
+            to_device = functools.partial(_beside, params[index])
+            state[params[index]] = torch_private.tree_map_only(Tensor, to_device, entry)
+        attributes = {**shard.stock.__getstate__(shard.optimizer), "state": state}
+        attributes.pop("_lightning_shard", None)
+        return object.__new__, (shard.stock,), attributes
+
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to call `backward` on. Only fp16 changes it."""
         return self._lightning_shard.context.backward.scale(loss)
@@ -84,6 +98,10 @@ class ShardedOptimizer(Optimizer):
     def grad_norm(self) -> Tensor | None:
         """The latest step's, unscaled and before clipping."""
         return self._lightning_shard.context.stats.grad_norm
+
+
+def _beside(param: Tensor, state: Tensor) -> Tensor:
+    return state.to(param.device) if state.ndim else state
 
 
 def install(shard: OptimizerShard) -> None:
@@ -110,6 +128,7 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
 @functools.cache
 def _sharded_class(stock: type[Optimizer]) -> type[ShardedOptimizer]:
     ours = {name: member for name, member in vars(ShardedOptimizer).items() if not name.startswith("_")}
+    ours["__reduce_ex__"] = ShardedOptimizer.__reduce_ex__
     moving = {name: _on_masters(method) for name in _MOVING_WEIGHTS if callable(method := getattr(stock, name, None))}
     return type(stock.__name__, (stock,), {"__module__": __name__, **ours, **moving})
 

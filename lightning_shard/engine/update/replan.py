@@ -59,7 +59,9 @@ def roles_of(
 
 class Replanner:
     def __init__(self, weights: Weights, reducer: Reducer, slots: GradSlots) -> None:
-        self._weights, self._reducer, self._slots = weights, reducer, slots
+        self._weights = weights
+        self._reducer = reducer
+        self._slots = slots
         self.shards: list[OptimizerShard] = []
         self._planned_for: Any = None
         # Those that an optimizer lists, but that have no place for a gradient. The user may still assign one.
@@ -96,6 +98,7 @@ class Replanner:
         if changed:
             self._lay_out_again(dict.fromkeys(changed), roles)
         reducer.before_reduce = partial(clip_locally, limits, reducer) if limits else None
+        reducer.frozen_again = [each for each in reducer.gradients if not each.sharded.param.requires_grad]
         self._planned_for = signature
         self._frozen = [sharded.param for sharded in listed if sharded not in reducer.gradient_of]
 

@@ -17,8 +17,8 @@ from torch.optim import Adagrad
 
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.agreement import broadcast_tensors
-from lightning_shard.engine.comm.control import Request
 from lightning_shard.engine.comm.mesh import MeshAxes
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.params.delivery import Form, deliver, sharded_value, stand_in
 from lightning_shard.engine.params.parameter import summoned

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.engine.comm import collectives
-from lightning_shard.engine.comm.control import Request
+from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.params.bucket import ShardedParam
 from lightning_shard.engine.params.weights import Weights
 from lightning_shard.engine.tensor.sharded_tensor import VALUES, ShardedTensor

@@ -70,13 +70,16 @@ def _stock_on_pieces(shard: OptimizerShard, kwargs: dict[str, Any], work: Work, 
         for gradient, index in entries:
             span = gradient.sharded.span
             master = exact[span]
-            master.grad, state[master] = mean[span], own_state[gradient.sharded.param]
+            master.grad = mean[span]
+            state[master] = own_state[gradient.sharded.param]
             groups[index]["params"].append(master)
-        optimizer.param_groups, optimizer.state = list(groups.values()), state
+        optimizer.param_groups = list(groups.values())
+        optimizer.state = state
         try:
             shard.stock_step(**kwargs)
         finally:
-            optimizer.param_groups, optimizer.state = own_groups, own_state
+            optimizer.param_groups = own_groups
+            optimizer.state = own_state
     for param in [param for param, state in own_state.items() if not state]:  # plain SGD has no entries
         del own_state[param]
 
