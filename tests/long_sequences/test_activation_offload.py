@@ -1,6 +1,7 @@
 """`activation_offload`, mostly on the simulated device, whose checker fails a test on any race."""
 
 import contextlib
+import copy
 import gc
 from unittest import mock
 
@@ -88,15 +89,38 @@ def compare_llamas():
         model = models.build("llama", attention_dropout=0.3)
         options = {"activation_checkpointing": ["LlamaDecoderLayer"], "activation_offload": offload}
         optimizer = shard_optimizer(model, models.sgd(model), stage=3, persist_below=0, **options)
-        with mock.patch.object(activation_offload, "Copy", wraps=Copy) as copy:
+        with mock.patch.object(activation_offload, "Copy", wraps=Copy) as copies:
             models.train(model, optimizer, [dist.get_rank()])
-        assert copy.call_count == offload * 2 * 2 * 2  # steps, layers and directions
+        assert copies.call_count == offload * 2 * 2 * 2  # steps, layers and directions
         results.append(full_state_dict(model))
     exactly(*results)
 
 
 def test_a_transformers_model_on_the_cpu():
     ranks.run(2, compare_llamas)
+
+
+class Collecting(Block):
+    def forward(self, x, penalties):
+        penalties.append(self.up(x).square().mean())
+        return super().forward(x)
+
+
+def collect_penalties():
+    model = Net(depth=0)
+    model.blocks.extend(Collecting() for _ in range(3))
+    plain = copy.deepcopy(model)
+    sharded(model)
+    for each in (model, plain):
+        x, penalties = each.stem(torch.ones(4, 7)), []
+        for block in each.blocks:
+            x = block(x, penalties)
+        (x.mean() + sum(penalties)).backward()
+    torch.testing.assert_close(*([param.grad.clone() for param in each.blocks.parameters()] for each in (model, plain)))
+
+
+def test_blocks_may_add_to_a_list_that_they_are_given():
+    ranks.run(1, collect_penalties)
 
 
 def activation_peak(depth, offload):

@@ -38,12 +38,11 @@ class ActivationOffload(Transient):
         with contextlib.ExitStack() as copies:
             stored = {key: self._store(tensor, copies) for key, tensor in tensors.items()}
             self._latest = list(map(weakref.ref, stored.values()))
-            copies.callback(tensors.clear)
-            is_first = [True]
+            given = [(args, kwargs)]  # The first call gets the caller's own lists and dicts, since it may add to them.
+            copies.callback(given.clear)
 
             def run(*_: Any) -> Any:
-                found = tensors if is_first and is_first.pop() else _fetch(stored, before)
-                args, kwargs = _replace(_Slot, lambda slot: found[slot.key], slots)
+                args, kwargs = given.pop() if given else _with_fetched(slots, stored, before)
                 return function(*args, **kwargs)
 
             # From its arguments torch learns whose random state and autocast to restore. It also notices edits of them.
@@ -86,16 +85,14 @@ class _Slot:
 
 
 def _replace(kind: type, function: Callable[[Any], Any], values: Any) -> Any:
-    """A container with nothing to replace stays the same object, since a block may add to it."""
+    """Containers of other classes stay as they are, with whatever they hold."""
     if isinstance(values, kind):
         return function(values)
-    if type(values) not in (tuple, list, dict):
-        return values
-    old = list(values.values() if type(values) is dict else values)
-    new = [_replace(kind, function, each) for each in old]
-    if all(one is other for one, other in zip(old, new, strict=True)):
-        return values
-    return dict(zip(values, new, strict=True)) if type(values) is dict else type(values)(new)
+    if type(values) is dict:
+        return {key: _replace(kind, function, each) for key, each in values.items()}
+    if type(values) in (tuple, list):
+        return type(values)(_replace(kind, function, each) for each in values)
+    return values
 
 
 class _Stored:
@@ -157,9 +154,9 @@ class _Upload:
     __del__ = take
 
 
-def _fetch(stored: dict[int, _Stored], before: list[weakref.ref[_Stored]]) -> dict[int, Tensor]:
+def _with_fetched(slots: Any, stored: dict[int, _Stored], before: list[weakref.ref[_Stored]]) -> Any:
     uploads = {key: each.prefetch() for key, each in stored.items()}
     tensors = {key: each.restore(uploads[key]) for key, each in stored.items()}
     for earlier in filter(None, (reference() for reference in before)):
         earlier.prefetch()
-    return tensors
+    return _replace(_Slot, lambda slot: tensors[slot.key], slots)
