@@ -155,9 +155,9 @@ class TrainerCheckpointing(CheckpointFiles):
             with loading_state(optimizer, state):
                 optimizer.load_state_dict(state)
         self._due_plateau_steps = checkpoint.get(plateau.KEY)
-        if len(states := checkpoint.get(rank_state.KEY, ())) == self.world_size:
-            self._due_rank_state = states[self.global_rank]
-            rank_state.resume_loaders(self._module.trainer, states[self.global_rank])
+        self._due_rank_state = rank_state.own_of(checkpoint.get(rank_state.KEY, ()), self._module.trainer)
+        if self._due_rank_state is not None:
+            rank_state.resume_loaders(self._module.trainer, self._due_rank_state)
 
     @override
     def on_train_start(self) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -29,6 +29,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
         "python": (version, torch.tensor(words, device="cpu"), gauss),
         "numpy": _with_lists(numpy_state),
         "loaders": lightning_private.loader_states(trainer),
+        "sampler": trainer.distributed_sampler_kwargs,
     }
     if device.type != "cpu":
         state["torch"][device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -39,6 +40,14 @@ def _with_lists(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_lists(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, numpy.ndarray) else value
+
+
+def own_of(states: Sequence[dict[str, Any]], trainer: Trainer) -> dict[str, Any] | None:
+    """None unless the ranks share out the data as they did. Those that have one batch must not get different states."""
+    if len(states) != trainer.world_size:
+        return None
+    own = states[trainer.global_rank]
+    return own if own.get("sampler") == trainer.distributed_sampler_kwargs else None
 
 
 def resume_loaders(trainer: Trainer, state: dict[str, Any]) -> None:

@@ -45,6 +45,7 @@ class Stream:
     """Each rank walks through its data at a pace of its own, and adds noise to it."""
 
     def __init__(self):
+        self.pace = 1 + dist.get_rank()
         self.position = self.served = self.epochs = 0
 
     def __len__(self):
@@ -57,7 +58,7 @@ class Stream:
 
     def __next__(self):
         self.served += 1
-        self.position += 1 + dist.get_rank()
+        self.position += self.pace
         return torch.rand(2, 3) + self.position + self.epochs
 
     def state_dict(self):
@@ -99,3 +100,16 @@ def _resumes_exactly(kind):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_run_resumes_bit_for_bit_within_an_epoch_and_at_its_end(kind):
     ranks.run(2, _resumes_exactly, kind)
+
+
+def _resumes_in_one_group():
+    losses("full", Stream, 10, every_n_train_steps=2)
+    pl.seed_everything(20, verbose=False)
+    module = Noisy()
+    trainer(strategy(3, tensor_parallel_size=2)).fit(module, Stream(), ckpt_path="Stream/step=2.ckpt")
+    return module.losses
+
+
+def test_ranks_that_now_share_their_batches_do_not_get_their_own_states_back():
+    first, second = ranks.run(2, _resumes_in_one_group)
+    assert first == second and list(first) == [2, 3]
