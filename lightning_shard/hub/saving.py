@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_shard.checkpoint.errors import agreed, exchange_for
+from lightning_shard.checkpoint.errors import CheckpointError, agreed, exchange_for
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.engine.comm.control import connect
 from lightning_shard.engine.engine import engine_of
@@ -89,6 +89,8 @@ def _files_beside_weights(model: Any) -> dict[str, bytes]:
 def _write_model(
     model: Any, weights: dict[str, Tensor], texts: dict[str, bytes], folder: Location, max_file_bytes: int
 ) -> None:
+    if (folder / lora.CONFIG).exists():
+        raise CheckpointError(f"{folder} holds an adapter, which from_pretrained would add to the model. Name another.")
     weights = with_hub_names(model, weights)
     texts = {**texts, CONFIG: fitted_config(texts[CONFIG], weights)}
     groups = safetensors_files.split(weights, max_file_bytes, folder)

@@ -89,6 +89,8 @@ class _AboveDispatcher(TorchFunctionMode):
             args = (args[0], *_indexed_with_tensors(*args))
         elif func == dispatch_private.SET_DATA and _is_meta(args[0]) and not args[1].is_meta:
             args = (args[0], args[1].to("meta"))
+        elif func == dispatch_private.SET_DATA and _is_meta(args[1]) and not args[0].is_meta:
+            args = (args[0], args[1].to(args[0].device))  # as peft's PiSSA makes a real adapter of a meta weight
         result = func(*args, **kwargs)
         for each in (*args[:1], *(result if isinstance(result, tuple) else [result])):
             if type(each) in (Tensor, nn.Parameter) and each.is_meta:

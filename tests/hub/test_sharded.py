@@ -16,7 +16,14 @@ from lightning.fabric import Fabric
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from lightning_shard import CheckpointError, from_pretrained, full_state_dict, save_pretrained, shard_optimizer
+from lightning_shard import (
+    CheckpointError,
+    from_pretrained,
+    full_state_dict,
+    record_init,
+    save_pretrained,
+    shard_optimizer,
+)
 from lightning_shard.checkpoint import ranges
 from lightning_shard.fabric import GroupShardedStrategy as FabricStrategy
 from lightning_shard.hub import model_weights
@@ -193,6 +200,21 @@ def test_an_adapter_that_transformers_has_added_is_saved_alone(tmp_path):
     model.save_pretrained(tmp_path / "theirs")
     save_pretrained(model, tmp_path / "ours")
     assert_same(weights_in(tmp_path / "ours"), weights_in(tmp_path / "theirs"))
+
+
+def test_a_merged_model_is_not_saved_beside_its_adapter(tmp_path):
+    model = peft.get_peft_model(write("llama", tmp_path).from_pretrained(tmp_path), peft.LoraConfig(r=2))
+    save_pretrained(model, tmp_path / "out")
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        save_pretrained(model.merge_and_unload(), tmp_path / "out")
+
+
+def test_an_adapter_may_be_made_of_the_weights_in_the_files(tmp_path):
+    kind, config = write("llama", tmp_path), peft.LoraConfig(r=2, init_lora_weights="olora")
+    with record_init():
+        model = peft.get_peft_model(from_pretrained(kind, tmp_path), config)
+    expected = peft.get_peft_model(kind.from_pretrained(tmp_path), config)
+    torch.testing.assert_close(tensors_of(model), tensors_of(expected))
 
 
 def _without_a_trainer(hub):
