@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from lightning_shard._compat.checkpoint_private import LAYOUT_NAME, MEMORY_FORMAT_NAME, STORAGE_INFO_NAME, StorageInfo
 from lightning_shard.checkpoint.errors import CheckpointError
 from lightning_shard.checkpoint.limits import check_pickle
-from lightning_shard.checkpoint.unpickling import restricted_unpickler
+from lightning_shard.checkpoint.unpickling import RestrictedUnpickler
 from lightning_shard.values import Index
 
 OUTLINE = "lightning_shard_outline"
@@ -196,7 +196,7 @@ def _parsing(label: object) -> Iterator[None]:
 
 
 def _parse(data: bytes) -> _Parsed:
-    metadata = restricted_unpickler(io.BytesIO(data), _allowed_names()).load().state
+    metadata = RestrictedUnpickler(data, _allowed_names()).load().state
     spans = {
         (key.state["fqn"], key.state.get("offset")): _span(**place.state)
         for key, place in metadata["storage_data"].items()

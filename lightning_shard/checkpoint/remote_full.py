@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import io
 import sys
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from lightning_shard.checkpoint.ranges import RangeReader
 from lightning_shard.checkpoint.sharded_reader import read_all_but
 from lightning_shard.checkpoint.sharded_writer import TENSOR_SECTIONS
 from lightning_shard.checkpoint.tree import KeyPath, nodes_of
-from lightning_shard.checkpoint.unpickling import is_archive, restricted_unpickler
+from lightning_shard.checkpoint.unpickling import RestrictedUnpickler, is_archive
 from lightning_shard.values import Index, StoredValue
 
 _BLOCK_BYTES = 2**16
@@ -65,9 +64,10 @@ def _unpickle(file: Location, reader: RangeReader) -> tuple[Any, list[Record]]:
     records = archive.records(file.name)
     made: dict[Entry, Tensor] = {}
 
-    def storage(saved: tuple[Any, ...]) -> _Storage:
-        record = records[saved[2]]
-        return _Storage(record.span, record.size, saved[1])
+    class Unpickler(RestrictedUnpickler):
+        def persistent_load(self, saved: tuple[Any, ...]) -> _Storage:
+            record = records[saved[2]]
+            return _Storage(record.span, record.size, saved[1])
 
     def tensor(
         storage: _Storage, offset: int, shape: Index, strides: Index, needs_grad: bool, _: Any, *rest: Any
@@ -88,4 +88,4 @@ def _unpickle(file: Location, reader: RangeReader) -> tuple[Any, list[Record]]:
         REBUILD_TENSOR: tensor,
         **STORAGE_DTYPES,
     }
-    return restricted_unpickler(io.BytesIO(archive.members["data.pkl"]), names, storage).load(), [*records.values()]
+    return Unpickler(archive.members["data.pkl"], names).load(), [*records.values()]

@@ -133,22 +133,19 @@ def is_archive(stream: IO[bytes], label: object) -> bool:
     return True
 
 
-def restricted_unpickler(
-    stream: IO[bytes], allowed: Mapping[tuple[str, str], Any], storage: Callable[[Any], Any] | None = None
-) -> pickle.Unpickler:
-    """For data that may name nothing but dtypes and the `allowed` (module, name) pairs."""
+class RestrictedUnpickler(pickle.Unpickler):
+    """For data that may name nothing but dtypes and the `allowed` (module, name) pairs.
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-                return vars(torch)[name]
-            if (module, name) not in allowed:
-                raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place there")
-            return allowed[module, name]
+    Its base is taken at import: while Lightning restores a run, `pickle.Unpickler` is a slow one in Python.
+    """
 
-        def persistent_load(self, saved: Any) -> Any:
-            if storage is None:
-                raise pickle.UnpicklingError("it refers to a storage")
-            return storage(saved)
+    def __init__(self, data: bytes, allowed: Mapping[tuple[str, str], Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._allowed = allowed
 
-    return Unpickler(stream)
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if (module, name) not in self._allowed:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place there")
+        return self._allowed[module, name]

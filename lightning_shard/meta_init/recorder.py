@@ -26,7 +26,7 @@ _FRESH = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty",
 _SHAPED_LIKE = {f"{name}_like" for name in ("zeros", "ones", "full", "rand", "randn", "randint")}
 _SHAPED_LIKE |= {"new_zeros", "new_ones", "new_full"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
-_HANDLERS = ("_direct_caller", "__torch_function__", "handle_torch_function")
+_HANDLERS = ("_direct_caller", "answer_is_meta", "__torch_function__", "handle_torch_function")
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
@@ -103,17 +103,22 @@ class _AboveDispatcher(TorchFunctionMode):
                 with history.real_tensors():
                     history.record_copy(result, func(*args, **on_host))
         elif result is True and func == dispatch_private.GET_IS_META:
-            caller = _direct_caller()
-            if (call := init_private.skipped_initialiser(caller)) is not None:
-                _record_initialiser(*call)
-            elif args[0] is init_private.tensor_being_loaded(caller):
-                return False  # torch would warn that a copy into a meta tensor does nothing, but this one is recorded.
+            return answer_is_meta(args[0])
         elif func is Tensor.requires_grad_ and args[0].is_meta:
             # `distribute_tensor` ends with this call on the local part, which is where the part is linked to the whole.
             whole = init_private.tensor_being_distributed(_direct_caller())
             if whole is not None and whole.untyped_storage() is not result.untyped_storage():
                 setattr(result.untyped_storage(), WHOLE, whole)
         return result
+
+
+def answer_is_meta(tensor: Tensor) -> bool:
+    """For a meta tensor. Some of torch's functions ask this, and then skip what must be recorded."""
+    caller = _direct_caller()
+    if (call := init_private.skipped_initialiser(caller)) is not None:
+        _record_initialiser(*call)
+    # torch would warn that a copy into a meta tensor does nothing, but this one is recorded.
+    return tensor is not init_private.tensor_being_loaded(caller)
 
 
 def _indexed_with_tensors(tensor: Tensor, index: Any, *value: Any) -> tuple[Any, ...]:

@@ -20,13 +20,18 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_shard._compat import init_private, module_private
-from lightning_shard._compat.torch_private import own_parameters, tree_leaves
+from lightning_shard._compat.dispatch_private import GET_IS_META
+from lightning_shard._compat.torch_private import call_without_overrides, own_parameters, tree_leaves
 from lightning_shard.meta_init import history, recorder, seeds
 from lightning_shard.meta_init.recorder import thread, whole_of
 from lightning_shard.meta_init.transformers_init import TransformersInit
 
 # By module: the operations behind the parameters that it once had, as before they were tied to others.
 replaced = WeakIdKeyDictionary()
+# Set-up asks these of each tensor dozens of times. They give no tensor, so there is nothing to record.
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad", "is_meta")
+_METHODS = ("numel", "stride", "storage_offset", "untyped_storage", "data_ptr", "is_conj", "is_floating_point")
+_QUESTIONS = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, name) for name in _METHODS}
 # The modules that recordings have built or changed. A copied parameter may be seen nowhere else.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _own_classes: dict[type, type] = {}  # from each subclass that records, to the class that it stands in for
@@ -114,6 +119,9 @@ def _swap_class(tensor: Tensor) -> None:
 @functools.cache
 def _recording_subclass(own: type) -> type:
     def __torch_function__(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _QUESTIONS and own in (Tensor, nn.Parameter) and not thread.recording:
+            answer = call_without_overrides(func, (), args, kwargs or {})
+            return recorder.answer_is_meta(args[0]) if answer is True and func == GET_IS_META else answer
         # For the call, the arguments have their own classes: torch and those classes behave as they always do.
         followed = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) in _own_classes}
         for tensor in followed.values():
