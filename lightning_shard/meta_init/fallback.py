@@ -38,7 +38,7 @@ def from_initialisers(
     with_own_reset = {
         module: set(replaced.get(module, ())).union(*map(history.operations_behind, wholes))
         for module in filter(_has_own_reset, modules)
-        if (wholes := [whole_of(each) for each in owned[module].values() if id(each) in built])
+        if (wholes := _wholes(each for each in owned[module].values() if id(each) in built))
     }
     if not (blank or with_own_reset):
         return {}
@@ -67,6 +67,10 @@ def _children_first(module: nn.Module, seen: set[int]) -> Iterator[nn.Module]:
         for child in module.children():
             yield from _children_first(child, seen)
         yield module
+
+
+def _wholes(tensors: Iterator[Tensor]) -> list[Tensor]:
+    return [whole for whole in map(whole_of, tensors) if whole is not None]
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:

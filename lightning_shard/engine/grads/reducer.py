@@ -272,7 +272,7 @@ class Reducer:
         self._forget_user_copies()
         for bucket in self.buckets:
             for edit in bucket.edits.values():
-                edit.full = edit.export and edit.export.if_held()
+                edit.full = None if edit.export is None else edit.export.if_held()
         self.sent_since_step = False
 
     def drop_user_copies(self) -> None:

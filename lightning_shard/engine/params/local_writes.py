@@ -118,7 +118,7 @@ class LocalWrites:
         if sharded.is_wrapped:
             memory = sharded.stored.memory
         else:
-            memory = export and export.if_held()
+            memory = None if export is None else export.if_held()
             if memory is None or memory.data_ptr() != torch_private.local_tensor(sharded.param).data_ptr():
                 return _move_old_views_away(sharded)
         if memory is not None:
