@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext
 from torch._inductor import config as inductor_config
@@ -135,6 +136,13 @@ def with_callers_autocast() -> Iterator[None]:
 def in_compiler() -> bool:
     """On torch 2.11, `is_compiling` holds only in the code that is being traced, and not in the compiler's own."""
     return torch.compiler.is_compiling() or CompileContext.try_get() is not None
+
+
+def allow_in_compiled_code(cls: type[T]) -> type[T]:
+    """For a subclass with no `__torch_dispatch__`, which a check in a compiled graph's first run would refuse."""
+    if hasattr(runtime_wrappers, "HANDLED_TYPES"):
+        runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
+    return cls
 
 
 def records_cuda_graphs() -> bool:

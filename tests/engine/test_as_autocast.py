@@ -59,6 +59,30 @@ def binarised_cast(x, weight):
     return F.linear(x, cast)[:, :8]
 
 
+def binarised_view_of_cast(x, weight):
+    cast = weight.to(torch.bfloat16)
+    cast.t().chunk(2)[0].data.sign_()
+    return F.linear(x, cast)[:, :8]
+
+
+def compiled_after_cast(x, weight):
+    return torch.compile(F.linear, backend="aot_eager", fullgraph=True)(x, weight.to(torch.bfloat16))[:, :8]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def cast_beside_a_subclass(x, weight):
+    return F.linear(x.as_subclass(Tagged), weight.to(torch.bfloat16))[:, :8].as_subclass(torch.Tensor)
+
+
+def cast_zeroed_by_address(x, weight):
+    cast = weight.to(torch.bfloat16)
+    ctypes.memset(cast.data_ptr(), 0, 32)
+    return F.linear(x, cast)[:, :8]
+
+
 class ByAddress(torch.autograd.Function):
     """Takes the weight's address in C++, as an extension does, in forward and in backward."""
 
@@ -89,6 +113,10 @@ LAYERS = {
     "experts": lambda: Layer((WIDE // 8, 8, 8), lambda x, w: F.linear(x, w[3]) + x @ w[5].T),
     "a large router without autocast": lambda: Layer((WIDE, 8), without_autocast),
     "an edited cast": lambda: Layer((WIDE, 8), binarised_cast),
+    "an edited view of a cast": lambda: Layer((WIDE, 8), binarised_view_of_cast),
+    "a cast edited by a kernel": lambda: Layer((WIDE, 8), cast_zeroed_by_address),
+    "a cast given to compiled code": lambda: Layer((WIDE, 8), compiled_after_cast),
+    "a cast beside a subclass": lambda: Layer((WIDE, 8), cast_beside_a_subclass),
     "a custom kernel": lambda: Layer((WIDE, 8), ByAddress.apply),
     "a stock layer without autocast": lambda: Around(
         nn.Linear(8, 8, False), lambda x, m: without_autocast(x, m.weight)
@@ -185,8 +213,10 @@ def test_autograd_keeps_no_cast_of_a_layers_own_weight():
 
         def compute(x, weight, held=held):
             cast = weight.to(torch.bfloat16)
-            held.append(torch.multiprocessing.reductions.StorageWeakRef(cast.untyped_storage()))
-            return F.linear(x, cast)[:, :8]
+            with torch._C.DisableTorchFunctionSubclass():  # a cast that has handed out its memory is kept
+                storage = cast.untyped_storage()
+            held.append(torch.multiprocessing.reductions.StorageWeakRef(storage))
+            return (x @ cast.t())[:, :8]
 
         run.model[1].compute = compute
         loss = loss_under_autocast(run.model, batch(0, 0))

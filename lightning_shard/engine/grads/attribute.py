@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_shard._compat import torch_private
+from lightning_shard._compat import subclass_private, torch_private
 from lightning_shard.engine.grads.proxy import gradient_behind, resolve
 from lightning_shard.engine.params.bucket import sharded_param_of
 from lightning_shard.engine.params.patches import WATCHED_DATA
 from lightning_shard.engine.tensor.compiling import ShardedWeight
 
 
+@subclass_private.allow_in_compiled_code
 class _MainGradView(Tensor):
     """A piece in the user's hands. Edits through `.data` count in its version too."""
 

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from lightning_shard._compat import subclass_private, torch_private
 from lightning_shard._compat.subclass_private import PARAMETER_MARK
+from lightning_shard._compat.torch_private import tree_leaves
 from lightning_shard.engine.params.bucket import ATTRIBUTE, ShardedParam
 from lightning_shard.engine.tensor import sharded_tensor
-from lightning_shard.engine.tensor.compiling import (
-    CopiedValues,
-    ShardedWeight,
-    forget_origin,
-    set_origin,
-)
+from lightning_shard.engine.tensor.compiling import CopiedValues, ShardedWeight, forget_origin, origin_of, set_origin
 from lightning_shard.engine.tensor.sharded_tensor import VALUES, ShardedTensor
 from lightning_shard.engine.tensor.values import view_in
+
+_HANDING_OUT_MEMORY = (
+    *(torch_private.GET_DATA, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.numpy),
+    *(Tensor.__dlpack__, Tensor.__deepcopy__, Tensor.__reduce_ex__),
+)
 
 
 class WeightValues(CopiedValues):
@@ -85,22 +86,29 @@ class WeightValues(CopiedValues):
         return self.memory
 
 
+@subclass_private.allow_in_compiled_code
 class Cast(Tensor):
-    """A weight's cast, which backward may take from the half copy again unless it has been edited."""
+    """A weight's cast, or a view of one. Backward may take it from the half copy again, unless it has been edited.
 
-    __torch_function__ = torch_private.no_torch_function
+    An edit through `.data` or an address would not show in its version. So a cast that hands out either, or that meets
+    another subclass, becomes an ordinary tensor, which autograd keeps.
+    """
 
-    def _data(self) -> Tensor:
-        forget_origin(self)  # an edit through `.data` would not show in the version
-        return torch_private.GET_DATA(self)
-
-    data = property(_data, torch_private.SET_DATA)  # type: ignore[assignment]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and (func in _HANDING_OUT_MEMORY or len(types) > 1):
+            for cast in filter(cls.__instancecheck__, tree_leaves((args, kwargs))):
+                cast.__class__ = Tensor
+                forget_origin(cast)
+            return func(*args, **kwargs)
+        with torch_private.without_subclass_overrides():
+            result = func(*args, **kwargs)
+        for each in tree_leaves(result) if is_eager else ():
+            if type(each) is Tensor and torch_private.has_storage(each) and origin_of(each) is not None:
+                each.__class__ = cls
+        return result
 
 
 def manage(sharded: ShardedParam) -> None:
