@@ -91,6 +91,9 @@ def draw(seed):
         architecture = replace(architecture, layers=layers)
     lr_factor = dice.mostly(1.0, [0.02], 0.4)
     several = dice.chance(0.4)
+    if several and "growth_interval" in settings:
+        # Each optimizer's step counts. The scale must not grow until a gradient overflows unless it is fused.
+        settings["growth_interval"] = 2 * len(groups) + 1
     return Scenario(seed, world, architecture, frozen, optimizer, groups, settings, actions, late, lr_factor, several)
 
 

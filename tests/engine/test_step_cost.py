@@ -51,7 +51,7 @@ class Loop:
 
 @pytest.mark.parametrize(
     ("options", "limit"),
-    [({"stage": 1}, 3050), ({"stage": 2}, 3050), ({"stage": 3, "persist_below": PERSIST_BELOW}, 5350)],
+    [({"stage": 1}, 2950), ({"stage": 2}, 2950), ({"stage": 3, "persist_below": PERSIST_BELOW}, 4800)],
     ids=["stage 1", "stage 2", "stage 3"],
 )
 @on_ranks(2, fresh=True)
