@@ -185,6 +185,9 @@ def apply_tensor_parallel_plan(model: Any, mesh: Any, mesh_manager: object, but:
     model._mesh_manager = mesh_manager
     apply_tensor_parallelism(model, mesh, {name: style for name, style in plan.items() if style != but})
     del model._mesh_manager
+    for name, module in model.named_modules():
+        if plan.get(name, but) != but:  # peft reads these marks, and splits the layer's adapter likewise
+            vars(module).update(_hf_tp_plan=plan[name], _hf_device_mesh=mesh)
     return [name for name, style in plan.items() if style == but]
 
 

@@ -242,7 +242,7 @@ def _run_on_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _run_on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An operator on DTensors is recorded as the same operator on the whole tensors."""
     whole_args, whole_kwargs = tree_map_only(
-        DTensor, lambda part: whole_of(part) if part.is_meta else part, (args, kwargs)
+        DTensor, lambda part: whole_of(part) if part.is_meta else part.full_tensor(), (args, kwargs)
     )
     written = _written(func, args, kwargs)
     if len(written) == 1 and args and written[0] is args[0]:

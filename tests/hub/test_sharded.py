@@ -146,6 +146,36 @@ def test_the_gradient_of_a_norm_of_each_head_is_summed_once_when_micro_batches_a
     ranks.run(2, _accumulating, tmp_path)
 
 
+def _split_adapters(hub, given):
+    def adapted(base):
+        if given:
+            return peft.PeftModel.from_pretrained(base, hub / "adapter", is_trainable=True)
+        return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear"))
+
+    class Watched(Tuned):
+        def on_train_start(self):
+            self.start = full_state_dict(self.model)
+
+    module = Watched(lambda: adapted(from_pretrained(hf.AutoModelForCausalLM, hub)))
+    trainer(strategy(3, tensor_parallel_size=2)).fit(module, loader([tokens(0, step) for step in range(2)]))
+    reference = adapted(hf.AutoModelForCausalLM.from_pretrained(hub))
+    if not given:
+        reference.load_state_dict({name: value for name, value in module.start.items() if "lora_A" in name}, False)
+    torch.testing.assert_close(module.start, reference.state_dict())
+    save_pretrained(module.model, "trained")
+    expected = peft.get_peft_model_state_dict(trained_alone(reference, readers=1))
+    torch.testing.assert_close(weights_in(Path("trained")), expected)
+
+
+@pytest.mark.parametrize("given", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["new", "given"])
+def test_adapters_are_split_with_their_tensor_parallel_layers(given, tmp_path):
+    base = hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER, head_dim=8, initializer_range=0.2))
+    base.save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+    ranks.run(2, _split_adapters, tmp_path, given)
+
+
 def _adapters(hub):
     def build():
         config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["norm"], task_type="CAUSAL_LM")
