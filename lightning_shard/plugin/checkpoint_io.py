@@ -120,7 +120,13 @@ def start_background_writer(
         writer.settle(filepath)  # or the name of a checkpoint under way would be given out again
         return original(filepath, *args, **kwargs)
 
+    def once_written(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        writer.settle()
+        original(*args, **kwargs)
+
     undo.callback(finish)
+    for logger in filter(lightning_private.may_upload_checkpoints, trainer.loggers):
+        undo.enter_context(lightning_private.wrapped(logger, "after_save_checkpoint", once_written))
     for callback in trainer.checkpoint_callbacks:
         if is_a(callback, ModelCheckpoint):
             undo.enter_context(lightning_private.wrapped(callback, "file_exists", exists))

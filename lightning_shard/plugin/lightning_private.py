@@ -13,6 +13,7 @@ from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.utilities.exceptions import _TunerExitException
@@ -184,6 +185,12 @@ def mark_sigterm(trainer: Trainer) -> None:
 
 def validates_by_the_clock(trainer: Trainer) -> bool:
     return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+
+
+def may_upload_checkpoints(logger: Any) -> bool:
+    """Whether it hears of saves, and has not been given `log_model=False`."""
+    deaf = [counterpart(cls, logger).after_save_checkpoint for cls in (Logger, TensorBoardLogger)]
+    return type(logger).after_save_checkpoint not in deaf and bool(getattr(logger, "_log_model", True))
 
 
 def traces(logger: Any) -> bool:

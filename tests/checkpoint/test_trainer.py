@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
 from torch import nn
 
@@ -120,6 +121,33 @@ def _training_goes_on():
 
 def test_training_goes_on_during_a_background_save():
     ranks.run(2, _training_goes_on)
+
+
+class Uploading(CSVLogger):
+    def after_save_checkpoint(self, callback):
+        self.uploaded = load_checkpoint(callback.best_model_path)["global_step"]
+
+
+def _uploads():
+    write = sharded_writer._write_file
+
+    def slowly(*args, **kwargs):
+        time.sleep(0.3)
+        return write(*args, **kwargs)
+
+    with mock.patch.object(sharded_writer, "_write_file", slowly):
+        run = trainer(
+            strategy(2, **BACKGROUND),
+            logger=Uploading("logs"),
+            callbacks=[ModelCheckpoint("saved")],
+            enable_checkpointing=True,
+        )
+        run.fit(Module(Net()), loader(batches(2)))
+    assert not run.is_global_zero or run.logger.uploaded == 2
+
+
+def test_a_logger_hears_of_a_background_save_once_it_can_be_uploaded():
+    ranks.run(2, _uploads)
 
 
 def _after_fit_at_a_url():
