@@ -26,11 +26,7 @@ from lightning_shard.engine.update import state as optimizer_state
 from lightning_shard.engine.update.shard import optimizer_shard_of
 from lightning_shard.plugin import lightning_private
 from lightning_shard.plugin.base import StrategyBase
-from lightning_shard.plugin.checkpoint_io import (
-    StreamingMixin,
-    gather_on_rank_zero,
-    refuse_storage_options,
-)
+from lightning_shard.plugin.checkpoint_io import StreamingMixin, gather_on_rank_zero, refuse_storage_options
 from lightning_shard.plugin.namespaces import is_exactly
 
 

@@ -22,9 +22,7 @@ from lightning_shard.description import summary
 from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.engine import Engine, engine_of
 from lightning_shard.engine.params.bucket import sharded_param_of
-from lightning_shard.engine.plan.settings import (
-    Settings,
-)
+from lightning_shard.engine.plan.settings import Settings
 from lightning_shard.engine.update.optimizer import unwrap_optimizer
 from lightning_shard.engine.update.shard import optimizer_shard_of
 from lightning_shard.engine.update.state import move_to_host

@@ -15,14 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from lightning_shard import DistributedFusedLamb, KernelFallbackWarning, full_state_dict, shard_optimizer
 from lightning_shard.kernels import dispatch
 from tests import ranks
-from tests.accelerator.support import (
-    HALVES,
-    assert_equal_weights,
-    assert_similar_update,
-    loss_of,
-    reference,
-    train,
-)
+from tests.accelerator.support import HALVES, assert_equal_weights, assert_similar_update, loss_of, reference, train
 from tests.differential.models import Lamb
 from tests.kernels.paths import counting_launches
 from tests.simulated_device.checker import checker

@@ -450,7 +450,7 @@ def _describe_divergence(labels: list[str]) -> str:
     return (
         f"The ranks are out of step: {where}. Every rank must run the same number of training batches, backward "
         "passes and optimizer steps (for uneven data use drop_last or limit_train_batches), and must make calls such "
-        "as save_checkpoint, optimizer.state_dict, full_state_dict and gathered together, never on rank 0 alone."
+        "as save_checkpoint, full_state_dict and gathered together, never on rank 0 alone."
     )
 
 
