@@ -100,7 +100,7 @@ class Engine(Transient):
         self.built_on_meta = any(info.param.is_meta for info in found.params)
         host_pool = Pool(torch.device("cpu"), pinned=settings.offload and is_accelerator(mesh.device))
         self.context = BucketContext(settings, mesh, Pool(mesh.device), host_pool)
-        channel = Channel(mesh.control, settings.replay)
+        channel = Channel(mesh.control, mesh.streams, settings.replay)
         self.weights = Weights(found, self.context, channel)
         self.reducer = Reducer(self.context, loss_scale, channel)
         slots = GradSlots(self.reducer, channel, self.weights.reader)

@@ -20,8 +20,9 @@ def test_a_random_scenario_equals_one_process(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(104, 108), range(104, 112)))
+@pytest.mark.parametrize("seed", slow_except([*range(104, 108), 1159], [*range(104, 112), 1159]))
 def test_a_random_scenario_on_the_simulated_device(seed):
+    """In the last, a bucket is filled on one stream, and sent before a collective of the user's on another."""
     check(seed, "cuda")
 
 

@@ -39,6 +39,7 @@ from lightning_shard.engine.comm.messages import (
     spread,
     unpack_masks,
 )
+from lightning_shard.engine.comm.model_streams import ModelStreams
 from lightning_shard.engine.comm.network import Network
 from lightning_shard.engine.comm.peers import Peers
 from lightning_shard.engine.comm.profiling import waiting
@@ -80,9 +81,10 @@ class Masks(NamedTuple):
 class Channel:
     """One sharded model's requests, and who handles each kind. Making one is collective."""
 
-    def __init__(self, control: Control, replay: bool = True) -> None:
+    def __init__(self, control: Control, streams: ModelStreams, replay: bool = True) -> None:
         self.handlers: dict[Request, Callable[[int], Any]] = dict.fromkeys(POLLS, lambda index: None)
         self.offers: dict[str, Callable[..., Offer]] = {}  # what other ranks may fetch, by kind
+        self.streams = streams
         self.replay = replay
         self._control = control
         self._number = control.register(self)
@@ -427,10 +429,12 @@ class Control:
 
     def _handle(self, code: int) -> Any:
         number, kind, index = decode(code)
-        handler = self._channel(number).handlers[kind]
+        channel = self._channel(number)
         self.network.mid_collective = True
         try:
-            result = handler(index)
+            channel.streams.order()  # a request may be handled inside any call, on any stream: see Note [Model streams]
+            result = channel.handlers[kind](index)
+            channel.streams.order()
         except (RanksDiverged, RankFailure):
             self.network.mid_collective = False
             raise
