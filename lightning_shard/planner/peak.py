@@ -115,20 +115,26 @@ class _Gradients:
 
 
 def _gradient_levels(events: Events, buckets: list[_Gradients], accumulates: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Gradients wait until their bucket is complete. It is then staged and sent, and at most two are in flight."""
+    """Gradients wait until their bucket is complete. It is staged then, and sent as the next gradient comes."""
     bucket_of = {number: bucket for bucket in buckets for number in bucket.of_parameters}
     missing = {bucket: len(bucket.of_parameters) for bucket in buckets}
     most_waiting = _largest_few(bucket.staging_bytes or bucket.sum_bytes for bucket in buckets)
     sums = sum(bucket.sum_bytes for bucket in buckets) * accumulates
     waiting = 0
-    in_flight: deque[int] = deque()
+    in_flight: deque[int] = deque(maxlen=2)
+    staged: _Gradients | None = None
 
     def level() -> int:
-        return sums + min(waiting, most_waiting) + sum(in_flight)
+        return sums + min(waiting, most_waiting) + sum(in_flight) + (staged.staging_bytes if staged else 0)
 
     before, at = np.zeros((2, len(events)))
     for index, (event, number) in enumerate(events):
         before[index] = at[index] = level()
+        if staged and event in (Event.GRADIENT, Event.SUMMED, Event.END):
+            sums += staged.sum_bytes * (not accumulates)
+            at[index] = level() + staged.rounded_bytes
+            in_flight.append(staged.bytes_in_flight)
+            staged = None
         if event not in (Event.GRADIENT, Event.SUMMED):
             continue
         bucket = bucket_of[number]
@@ -136,11 +142,12 @@ def _gradient_levels(events: Events, buckets: list[_Gradients], accumulates: boo
         missing[bucket] -= 1
         if missing[bucket]:
             continue
-        waiting -= sum(bucket.of_parameters.values())
-        sums += bucket.sum_bytes * (not accumulates)
-        if event is Event.GRADIENT:
-            if len(in_flight) == 2:
+        if event is Event.SUMMED:
+            sums += bucket.sum_bytes * (not accumulates)
+        else:
+            if len(in_flight) == in_flight.maxlen:
                 in_flight.popleft()
-            at[index] = level() + bucket.staging_bytes + bucket.rounded_bytes
-            in_flight.append(bucket.bytes_in_flight)
+            staged = bucket
+            at[index] = max(at[index], level())
+        waiting -= sum(bucket.of_parameters.values())
     return before, at
