@@ -151,7 +151,12 @@ class GradSlots:
         self._hooked = {gradient: own for gradient, own in self._hooked.items() if own.tensor is not None}
         for gradient, own in self._hooked.items():
             grads[gradient.row] = own.tensor
-        set_grads(reducer.params, grads)
+        try:
+            set_grads(reducer.params, grads)
+        except RuntimeError:
+            for gradient in reducer.gradients:
+                gradient.sharded.memory_elsewhere()  # it explains a parameter that has been resized
+            raise
 
     def make_local(self, gradients: list[Gradient]) -> None:
         """Before their buckets are laid out anew: `.grad` becomes a whole tensor, which is adopted like any other."""
