@@ -1,5 +1,6 @@
 """A run with dropout and random data resumes bit for bit, because each rank gets its own state back."""
 
+import os
 import random
 
 import lightning.pytorch as pl
@@ -45,7 +46,7 @@ class Stream:
     """Each rank walks through its data at a pace of its own, and adds noise to it."""
 
     def __init__(self):
-        self.pace = 1 + dist.get_rank()
+        self.pace = 1 + int(os.environ["RANK"])  # Lightning may not have made its group yet
         self.position = self.served = self.epochs = 0
 
     def __len__(self):
