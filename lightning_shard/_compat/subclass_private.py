@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext
 from torch._inductor import config as inductor_config
@@ -140,8 +140,10 @@ def in_compiler() -> bool:
 
 def allow_in_compiled_code(cls: type[T]) -> type[T]:
     """For a subclass with no `__torch_dispatch__`, which a check in a compiled graph's first run would refuse."""
-    if hasattr(runtime_wrappers, "HANDLED_TYPES"):
-        runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
+    importlib.import_module("torch._dynamo")  # the next module cannot be imported before it
+    names = vars(importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers"))
+    if "HANDLED_TYPES" in names:  # not in every torch
+        names["HANDLED_TYPES"] += (cls,)
     return cls
 
 
