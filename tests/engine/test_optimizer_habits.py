@@ -115,7 +115,12 @@ NEED_THE_WHOLE = [
 ]
 
 
-@pytest.mark.parametrize("make_optimizer", [adamw, sgd])
+def damped_adamw(params):
+    """The edits zero some second moments and not the first. A small eps would then magnify rounding errors."""
+    return torch.optim.AdamW(params, lr=1e-3, eps=1e-2)
+
+
+@pytest.mark.parametrize("make_optimizer", [damped_adamw, sgd])
 @on_ranks(2)
 def test_the_state_reads_and_edits_as_whole_tensors(make_optimizer):
     def script(run):

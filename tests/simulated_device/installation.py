@@ -42,6 +42,7 @@ def install(devices):
     library = _library()
     os.environ.setdefault("LIGHTNING_SHARD_KERNELS", "0")
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download kernels for a real GPU
+    os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"  # or attention asks a CUDA build for cuDNN's version
     library.set_listener(_listen)
     atexit.register(library.set_listener, None)
     library.install(devices)
