@@ -12,10 +12,12 @@ from tests.differential.scenarios import Action, Scenario
 from tests.differential.sharded import play
 from tests.marks import slow_except
 
-SEEDS = [*range(40), 1204]  # in the last, a hook is added after forward to a weight that one rank has not used
+# In 1204, a hook is added after forward to a weight that one rank has not used. In 2304, a function of a gradient that
+# no rank has is assigned under `no_sync`.
+SEEDS = [*range(40), 1204, 2304]
 
 
-@pytest.mark.parametrize("seed", slow_except([*range(10), 26, 1204], SEEDS))
+@pytest.mark.parametrize("seed", slow_except([*range(10), 26, 1204, 2304], SEEDS))
 def test_a_random_scenario_equals_one_process(seed):
     check(seed)
 

@@ -42,6 +42,7 @@ class GradAccess:
         # Clipping passes the same gradients at every step.
         self.last_list: Selection | None = None
         self._lone_copies: list[tuple[Gradient, Tensor, Tensor]] = []  # handed out by `full`, with their values then
+        self.read_in_vain: set[Gradient] = set()  # shown under `no_sync`, before it was known that no rank has them
 
     def is_present(self, gradient: Gradient) -> bool:
         """Whether any rank has a gradient for the parameter. It completes the sums first, if need be."""
@@ -130,6 +131,7 @@ class GradAccess:
             self._lone_copies += [(gradient, full, full.clone())] if keep else []
             return full
         if not self.is_present(gradient):
+            self.read_in_vain.add(gradient)
             return _zeros(gradient)
         edit = _edit_of(gradient)
         if edit.full is not None:

@@ -89,9 +89,11 @@ class GradSlots:
                     gradient_behind(grad) is gradient
                 ):
                     kept[gradient.bucket] |= gradient.bit
-                else:
+                # Zeros that were computed from a missing gradient must not bring the parameter decay and momentum.
+                elif gradient not in self.access.read_in_vain or grad.any():
                     tensors[gradient] = _Hooked(self._scaled(gradient, grad))
             set_grads(reducer.params, [None] * len(grads))
+        self.access.read_in_vain.clear()
         for bucket, mask in kept.items():
             bucket.clear(bucket.all & ~mask)
         for gradient, own in tensors.items():
