@@ -85,6 +85,7 @@ def test_bytes_sent_are_those_that_reach_the_transport():
 
 @on_ranks(2)
 def test_steps_skips_and_waits_are_counted():
+    Sharded(3).backward(0)  # rounds from before the statistics were made do not count
     run, statistics = Sharded(1, overlap=False), StepStatistics()
     run.train(2)
     with pytest.warns(RuntimeWarning) if run.first else mock.MagicMock():

@@ -36,6 +36,7 @@ class Meter:
 
     def acquire(self) -> None:
         self.users += 1
+        self.negotiated = False  # an earlier model's rounds must not count against the next step
 
     def release(self) -> None:
         self.users -= 1
