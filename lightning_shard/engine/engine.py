@@ -24,7 +24,6 @@ from lightning_shard.engine.grads.release import GradRelease
 from lightning_shard.engine.grads.slots import GradSlots
 from lightning_shard.engine.hooks import context_parallel
 from lightning_shard.engine.hooks.install import hook_into_modules
-from lightning_shard.engine.hooks.quantised_layers import adapt_layers
 from lightning_shard.engine.hooks.wrappers import refuse_ddp_wrappers
 from lightning_shard.engine.hooks.zero_grad import release_in_zero_grad
 from lightning_shard.engine.params.bucket import BucketContext, sharded_param_of
@@ -143,8 +142,9 @@ class Engine(Transient):
         self._undo.callback(refuse_ddp_wrappers(self))
         self.backward.watch_parameters()
         self._undo.callback(self.backward.unwatch_parameters)
-        adapt_layers(self.quantised.sharded.values(), self._undo)
-        self._scopes = hook_into_modules(root, self.weights, self.backward, found.units, recomputed, self._undo)
+        self._scopes = hook_into_modules(
+            root, self.weights, self.backward, found.units, recomputed, self.quantised.sharded.values(), self._undo
+        )
         gathers_run_on = settings.overlap and mesh.shards > 1 and not settings.shards_parameters
         if gathers_run_on and settings.sync_buffers and shared_buffers(root):
             mesh.add_buffer_group()

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -21,12 +20,11 @@ from lightning_shard._compat import torch_private, transformers_private
 from lightning_shard.engine.comm.exchange import Exchange
 from lightning_shard.engine.hooks import context_parallel
 from lightning_shard.engine.hooks.context_parallel import SequenceGroup, SequenceSplit, group_of, require_heads
-from lightning_shard.engine.hooks.forwards import no_hook, replace_forward, view_with
+from lightning_shard.engine.hooks.forwards import no_hook, set_attributes, view_with, wrap_forward
 from lightning_shard.errors import RankFailure, RanksDiverged
 from lightning_shard.hub.chunked_loss import call_deferring, outermost_models
 
 _KEYWORD = "lightning_shard_split"
-_INNER = "_lightning_shard_unsplit_forward"
 _EXIT = "_lightning_shard_last_split_module"
 _PARTIAL = "_lightning_shard_is_partial"
 _HOOK_KEY = -4
@@ -40,11 +38,13 @@ def adapt(root: nn.Module, group: SequenceGroup, undo: contextlib.ExitStack) -> 
         decoder, layers = _decoder_of(model, group.exchange.size)
         _wrap_attention_functions()
         if model is not decoder:
-            replace_forward(model, _model_forward, {_INNER: vars(model).get("forward")}, undo)
+            wrap_forward(model, _model_forward, undo)
         # The final norm saves as much as a part of a layer does, so it is worth splitting too.
         last = decoder.norm if isinstance(getattr(decoder, "norm", None), nn.Module) else layers[-1]
-        replace_forward(decoder, _decoder_forward, {_INNER: vars(decoder).get("forward"), _EXIT: last}, undo)
-        group.trials.append(functools.partial(_probe, decoder, group.exchange.size))
+        set_attributes(decoder, {_EXIT: last}, undo)
+        unsplit = decoder.forward
+        wrap_forward(decoder, _decoder_forward, undo)
+        group.trials.append(functools.partial(_probe, decoder, unsplit, group.exchange.size))
         for layer in layers:
             undo.callback(torch_private.add_forward_hooks(layer, _HOOK_KEY, _cut_inputs, no_hook))
 
@@ -72,6 +72,8 @@ def _decoder_of(model: Any, size: int) -> tuple[Any, nn.ModuleList]:
     for setting in ("attn_temperature_tuning", "layerdrop"):  # one counts positions from 0, one parts the ranks' ways
         if getattr(config, setting, None):
             raise _refusal(model, f"its config sets {setting}")
+    if any(getattr(each, "alora_invocation_tokens", None) for each in vars(model).get("peft_config", {}).values()):
+        raise _refusal(model, "its adapter begins at a position of the whole sequence")
     require_heads(config.num_attention_heads, size)
     return decoder, layers
 
@@ -83,13 +85,9 @@ def _refusal(model: nn.Module, reason: str) -> ValueError:
     )
 
 
-def _inner(module: nn.Module) -> Callable[..., Any]:
-    return getattr(module, _INNER) or MethodType(type(module).forward, module)
-
-
-def _model_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _model_forward(self: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     group = _group_for(self, args, kwargs)
-    return call_deferring(self, _inner(self), args, kwargs, group and group.exchange)
+    return call_deferring(self, inner, args, kwargs, group and group.exchange)
 
 
 @torch.compiler.disable
@@ -107,12 +105,12 @@ def _group_for(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> SequenceG
     return group
 
 
-def _decoder_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _decoder_forward(self: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     group = _group_for(self, args, kwargs)
     if group is None:
-        return _inner(self)(*args, **kwargs)
+        return inner(*args, **kwargs)
     return_dict = kwargs.pop("return_dict", None)
-    output = _Pass(group.exchange).run(self, args, kwargs)
+    output = _Pass(group.exchange).run(self, inner, args, kwargs)
     return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 
@@ -132,17 +130,21 @@ class _Pass:
         return self._split
 
     @torch.compiler.disable(recursive=False)
-    def run(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, decoder: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("output_attentions") or decoder.config.output_attentions:
             raise _refusal(decoder, "output_attentions needs all heads on one rank")
+        if kwargs.get("visual_pos_masks") is not None:
+            raise _refusal(decoder, "it adds images' features to the whole sequence between its layers")
         unhook = torch_private.add_forward_hooks(getattr(decoder, _EXIT), _HOOK_KEY - 1, no_hook, self._gather_output)
         try:
-            output = _inner(decoder)(*args, **{**kwargs, _KEYWORD: self, "return_dict": True})
+            output = forward(*args, **{**kwargs, _KEYWORD: self, "return_dict": True})
         finally:
             unhook()
             self._parts = {}
         if not self._was_gathered:
             raise _refusal(decoder, "it does not call all its layers with its keyword arguments")
+        if "last_hidden_state" not in output:
+            raise ValueError("its decoder returns no hidden states")  # the trial at set-up adds the remedy
         self._complete(output)
         return output
 
@@ -245,7 +247,7 @@ class _Probe(_Pass):
             raise ValueError("it mixes positions outside attention")
 
 
-def _probe(decoder: Any, size: int, device: torch.device) -> None:
+def _probe(decoder: Any, forward: Callable[..., Any], size: int, device: torch.device) -> None:
     tokens = torch.ones((1, 16 * size), dtype=torch.long, device=device)
     with contextlib.ExitStack() as undo:
         for module in decoder.modules():
@@ -254,7 +256,7 @@ def _probe(decoder: Any, size: int, device: torch.device) -> None:
             if isinstance(module, nn.Linear):
                 undo.callback(module.register_forward_hook(_keep_nan_in_its_row).remove)
         try:
-            _Probe(Exchange(size)).run(decoder, (), {"input_ids": tokens, "use_cache": False})
+            _Probe(Exchange(size)).run(decoder, forward, (), {"input_ids": tokens, "use_cache": False})
         except (RankFailure, RanksDiverged, torch.OutOfMemoryError):
             raise
         except (ValueError, IndexError, TypeError, RuntimeError) as error:

@@ -155,7 +155,7 @@ class Recorder:
                 if info.unit is not None:
                     run.on_read[torch_private.storage_id(param)] = partial(log.note_read, info.unit)
         for module in select_modules("activation_checkpointing", twin, self.settings.activation_checkpointing):
-            checkpoint_activations(module, None, offload)
+            checkpoint_activations(module, None, offload, contextlib.ExitStack())
         return twin
 
     def _copies(self, run: FakeRun) -> dict[int, Any]:

@@ -96,20 +96,23 @@ def saved_bytes(model):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("training", [False, True])
 @on_ranks(1)
-def test_transformers_layers_are_recomputed_in_eval_mode_and_fill_their_cache_once(family):
-    reference = build(family).eval()
+def test_transformers_layers_are_recomputed_in_any_mode_and_fill_their_cache_once(family, training):
+    reference = build(family).train(training)
     reference.caches = []
     train(reference, sgd(reference.parameters()), continued)
     for stage in (3, 2):
-        model = build(family).eval()
+        model = build(family).train(training)
         model.caches = []
         layers = list(model._no_split_modules)
         optimizer = shard_optimizer(model, sgd(model.parameters()), **small(stage), activation_checkpointing=layers)
         train(model, optimizer, continued)
         assert [cache.get_seq_length() for cache in model.caches] == [12] * 3
         assert_close(full_state_dict(model), reference.state_dict(), rtol=1e-5, atol=FP32["atol"])
-    assert saved_bytes(model) == saved_bytes(model.train()) < saved_bytes(reference) / 2
+    if family == "llama":  # GPT-2 gives its layers the cache by position, where the switch does not look
+        assert model.train()(tokens(0, 0)).past_key_values.get_seq_length() == 0  # nobody has asked for it
+    assert saved_bytes(model.eval()) == saved_bytes(model.train()) < saved_bytes(reference) / 2
 
 
 class Counting(Block):

@@ -3,6 +3,7 @@
 import copy
 
 import lightning.pytorch as pl
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -212,10 +213,16 @@ def three_heads():
     return build("llama", hidden_size=12, num_attention_heads=3, num_key_value_heads=3)
 
 
+def activated_adapter():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5])
+    return peft.get_peft_model(build("llama"), config)
+
+
 REFUSED = [
     (convolving, 2, "mixes positions outside attention"),
     (state_space, 2, "mixes positions outside attention"),
     (three_heads, 2, "does not divide the 3 attention heads"),
+    (activated_adapter, 2, "begins at a position of the whole sequence"),
     (own_model, 3, "does not divide the 2 ranks"),
 ]
 

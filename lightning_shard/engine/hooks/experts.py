@@ -33,7 +33,7 @@ from torch.nn.utils import parametrize
 from lightning_shard._compat import torch_private
 from lightning_shard.engine.comm.exchange import Exchange, RankExchange
 from lightning_shard.engine.grads.backward import OWN_HOOKS, Backward
-from lightning_shard.engine.hooks.forwards import replace_forward, view_with
+from lightning_shard.engine.hooks.forwards import set_attributes, view_with, wrap_forward
 from lightning_shard.engine.hooks.links import destination_of_input
 from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
 from lightning_shard.engine.params.saved_weights import saves_notes, saving_notes
@@ -42,7 +42,6 @@ from lightning_shard.engine.params.weights import Weights
 from lightning_shard.engine.plan.experts import COMPUTED_WEIGHTS, NO_OWN_GRADIENT, expert_layers, stacked_matrices
 
 _ATTRIBUTE = "_lightning_shard_experts"
-_INNER = "_lightning_shard_gathering_forward"
 
 
 def keep_experts_in_place(root: nn.Module, weights: Weights, backward: Backward, undo: contextlib.ExitStack) -> None:
@@ -139,18 +138,15 @@ class _Routing(Transient):
 
 
 def route_tokens(layer: nn.Module, tokens: Exchange, stacks: dict[str, Any], undo: contextlib.ExitStack) -> None:
-    replace_forward(layer, _forward, {_ATTRIBUTE: _Routing(tokens, stacks), _INNER: vars(layer).get("forward")}, undo)
-
-
-def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _call(self, args, kwargs)
+    set_attributes(layer, {_ATTRIBUTE: _Routing(tokens, stacks)}, undo)
+    wrap_forward(layer, _call, undo)
 
 
 @torch.compiler.disable
-def _call(layer: nn.Module, args: Any, kwargs: Any) -> Tensor:
+def _call(layer: nn.Module, inner: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     routing = getattr(layer, _ATTRIBUTE)
     if routing is None or not torch.is_grad_enabled() or any(stack.is_whole() for stack in routing.stacks.values()):
-        return (getattr(layer, _INNER) or functools.partial(type(layer).forward, layer))(*args, **kwargs)
+        return inner(*args, **kwargs)
     if parametrize.is_parametrized(layer):
         raise ValueError(f"{type(layer).__name__} {COMPUTED_WEIGHTS}")
     if kwargs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -15,7 +16,8 @@ from lightning_shard.engine.hooks.context_parallel import connect_group, share_s
 from lightning_shard.engine.hooks.copies import hidden_from_copies, make_copies_ordinary
 from lightning_shard.engine.hooks.experts import keep_experts_in_place
 from lightning_shard.engine.hooks.layer_scope import give_scope
-from lightning_shard.engine.hooks.recompute import checkpoint_activations
+from lightning_shard.engine.hooks.quantised_layers import adapt_layers
+from lightning_shard.engine.hooks.recompute import checkpoint_activations, keep_wanted_caches
 from lightning_shard.engine.hooks.recurrent import keep_weights_in_place
 from lightning_shard.engine.hooks.stock_layers import take_over_forward
 from lightning_shard.engine.hooks.unit_scope import UnitScope
@@ -31,6 +33,7 @@ def hook_into_modules(
     backward: Backward,
     units: UnitPlan,
     recomputed: list[nn.Module],
+    quantised: Iterable[list[nn.Module]],
     undo: contextlib.ExitStack,
 ) -> list[UnitScope]:
     """Returns the scopes of stage 3. Closing `undo` leaves the modules as they were."""
@@ -39,6 +42,7 @@ def hook_into_modules(
         if sharded.is_dtensor or not sharded.is_wrapped:
             make_copies_ordinary(sharded, undo)
     with hidden_from_copies(root, undo):
+        adapt_layers(quantised, undo)
         for module in root.modules():
             if torch_private.own_parameters(module) and not isinstance(module, torch.jit.ScriptModule):
                 undo.callback(module_private.add_last_load_hook(module, load_exactly))
@@ -59,7 +63,9 @@ def hook_into_modules(
             share_sequences(root, connect_group(weights, undo), undo)
         offload = ActivationOffload(weights.mesh.device) if settings.activation_offload else None
         for module in recomputed:
-            undo.callback(checkpoint_activations(module, units.enclosing.get(module), offload))
+            checkpoint_activations(module, units.enclosing.get(module), offload, undo)
+        if recomputed:
+            keep_wanted_caches(root, undo)
     return scopes
 
 

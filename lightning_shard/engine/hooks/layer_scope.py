@@ -9,7 +9,7 @@ operators.
 from __future__ import annotations
 
 import contextlib
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_shard._compat import torch_private
 from lightning_shard._compat.subclass_private import outside_transforms
-from lightning_shard.engine.hooks.forwards import replace_forward
+from lightning_shard.engine.hooks.forwards import set_attributes, wrap_forward
 from lightning_shard.engine.params.bucket import ShardedParam
 from lightning_shard.engine.params.parameter import WeightValues, with_address
 from lightning_shard.engine.params.saved_weights import saving_notes
@@ -25,7 +25,7 @@ from lightning_shard.engine.params.transient import Transient
 from lightning_shard.engine.tensor.compiling import ShardedWeight
 from lightning_shard.engine.tensor.values import with_own_storage
 
-_ATTRIBUTE, _INNER = "_lightning_shard_layer_scope", "_lightning_shard_own_forward"
+_ATTRIBUTE = "_lightning_shard_layer_scope"
 
 
 class _LayerScope(Transient):
@@ -64,12 +64,10 @@ def _has_no_need(sharded: ShardedParam, values: WeightValues | None) -> bool:
 
 
 def give_scope(layer: nn.Module, sharded_params: list[ShardedParam], undo: contextlib.ExitStack) -> None:
-    replace_forward(
-        layer, _forward, {_ATTRIBUTE: _LayerScope(sharded_params), _INNER: vars(layer).get("forward")}, undo
-    )
+    set_attributes(layer, {_ATTRIBUTE: _LayerScope(sharded_params)}, undo)
+    wrap_forward(layer, _in_scope, undo)
 
 
-def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    inner = getattr(self, _INNER) or partial(type(self).forward, self)
-    scope = None if torch.compiler.is_compiling() else getattr(self, _ATTRIBUTE)
+def _in_scope(layer: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    scope = None if torch.compiler.is_compiling() else getattr(layer, _ATTRIBUTE)
     return inner(*args, **kwargs) if scope is None else scope.call(inner, args, kwargs)

@@ -10,7 +10,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
-from types import MethodType, NoneType
+from types import NoneType
 from typing import Any
 
 import torch
@@ -21,9 +21,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_shard._compat import module_private, transformers_private
 from lightning_shard.engine.hooks.activation_offload import ActivationOffload
+from lightning_shard.engine.hooks.forwards import set_attributes, wrap_forward
 from lightning_shard.engine.hooks.unit_scope import scope_of
 
-_INNER = "_lightning_shard_inner_forward"
 _GATHERING = "_lightning_shard_gathering"
 _OFFLOAD = "_lightning_shard_activation_offload"
 _HAS_SWITCH = "_lightning_shard_has_checkpointing_switch"
@@ -33,37 +33,45 @@ _LAZY_COPY_BYTES = 2**16
 
 
 def checkpoint_activations(
-    module: nn.Module, gathering: nn.Module | None, offload: ActivationOffload | None = None
-) -> Callable[[], None]:
-    """`gathering` is the module whose forward gathers this one's parameters. Returns what undoes the change."""
+    module: nn.Module, gathering: nn.Module | None, offload: ActivationOffload | None, undo: contextlib.ExitStack
+) -> None:
+    """`gathering` is the module whose forward gathers this one's parameters."""
     # transformers' layers have a switch of their own, which acts only in train mode. It also spares them the cache.
     switch = transformers_private.checkpointing_attributes(module, partial(_checkpoint, module))
-    changes = {
-        **(switch or {}),
-        _HAS_SWITCH: switch is not None,
-        _GATHERING: gathering,
-        _OFFLOAD: offload,
-        _INNER: vars(module).get("forward"),
-        "forward": MethodType(forward, module),
-    }
-    before = {name: vars(module)[name] for name in changes if name in vars(module)}
-    vars(module).update(changes)
-
-    def undo() -> None:
-        for name in changes:
-            vars(module).pop(name, None)
-        vars(module).update(before)
-
-    return undo
+    ours = {_HAS_SWITCH: switch is not None, _GATHERING: gathering, _OFFLOAD: offload}
+    set_attributes(module, {**(switch or {}), **ours}, undo)
+    wrap_forward(module, _checkpoint_if_needed, undo)
 
 
-def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    inner = getattr(self, _INNER)
-    if inner is None:
-        inner = partial(type(self).forward, self)
-    if not torch.is_grad_enabled() or (self.training and getattr(self, _HAS_SWITCH)):
+def keep_wanted_caches(module: nn.Module, undo: contextlib.ExitStack, is_outermost: bool = True) -> None:
+    """transformers' switch keeps a layer from its cache. So it is off in a call that brings one, or asks for one."""
+    if transformers_private.is_model(module):
+        if _switched_layers(module):
+            # A model tells those inside it to use a cache whenever its config does, which asks for nothing.
+            wrap_forward(module, partial(_with_wanted_cache, is_outermost), undo)
+        is_outermost = False
+    for child in module.children():
+        keep_wanted_caches(child, undo, is_outermost)
+
+
+def _switched_layers(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if vars(layer).get(_HAS_SWITCH)]
+
+
+def _with_wanted_cache(is_outermost: bool, model: nn.Module, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_wanted = any(map(transformers_private.is_cache, (*args, *kwargs.values())))
+    if not (torch.is_grad_enabled() and (is_wanted or (is_outermost and kwargs.get("use_cache")))):
         return inner(*args, **kwargs)
-    return _checkpoint(self, inner, *args, **kwargs)
+    with contextlib.ExitStack() as undo:
+        for layer in _switched_layers(model):
+            set_attributes(layer, {"gradient_checkpointing": False, _HAS_SWITCH: False}, undo)
+        return inner(*args, **kwargs)
+
+
+def _checkpoint_if_needed(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() or (module.training and getattr(module, _HAS_SWITCH)):
+        return inner(*args, **kwargs)
+    return _checkpoint(module, inner, *args, **kwargs)
 
 
 def _checkpoint(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +130,7 @@ class _Start:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if type(value) in _PLAIN_TYPES}
+    return {name: value for name, value in dict.items(vars(module)) if type(value) in _PLAIN_TYPES}
 
 
 def _buffers(module: nn.Module) -> dict[str, Any]:

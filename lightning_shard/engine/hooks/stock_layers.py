@@ -19,7 +19,7 @@ from lightning_shard._compat import torch_private
 from lightning_shard._compat.subclass_private import outside_transforms
 from lightning_shard.engine.grads.backward import Backward
 from lightning_shard.engine.hooks import fused_embedding, fused_linear
-from lightning_shard.engine.hooks.forwards import replace_forward
+from lightning_shard.engine.hooks.forwards import replace_forward, set_attributes
 from lightning_shard.engine.hooks.fusing import Fusion, fusion_for
 from lightning_shard.engine.hooks.links import link
 from lightning_shard.engine.params.bucket import ShardedParam, sharded_param_of
@@ -106,7 +106,8 @@ def take_over_forward(layer: nn.Module, backward: Backward, undo: contextlib.Exi
     if origin == EMBEDDING:
         changes[_HALF] = weight.copy_dtype if weight.copy_dtype != weight.given_dtype else None
     weight.is_linked |= origin in PRODUCTS and weight.is_wrapped
-    replace_forward(layer, _product if origin in PRODUCTS else _lookup, changes, undo)
+    set_attributes(layer, changes, undo)
+    replace_forward(layer, _product if origin in PRODUCTS else _lookup, undo)
     return weight
 
 

@@ -65,7 +65,7 @@ class UnitScope(Transient):
             self.__exit__()
 
     def remove(self) -> None:
-        del vars(self._module)[_ATTRIBUTE]
+        vars(self._module).pop(_ATTRIBUTE, None)
         self._unhook()
 
 
@@ -74,7 +74,8 @@ def scope_of(module: nn.Module) -> UnitScope | None:
 
 
 @torch.compiler.disable(reason=_BREAKS_THE_GRAPH)
-def _before_forward(module: nn.Module, args: Any, kwargs: Any) -> None:
+def _before_forward(module: nn.Module, *_: Any) -> None:
+    """torch's quantisation copies it to the layer's replacement, as a hook that gets no keywords."""
     if (scope := vars(module).get(_ATTRIBUTE)) is not None:
         scope.__enter__()
 
