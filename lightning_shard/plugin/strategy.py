@@ -111,6 +111,9 @@ class TrainerStrategyMixin(TrainerCheckpointing):
             if fitting:
                 self.engine.adopt(_real(self.optimizers))
         precision.engine, precision.scaling = self.engine, self.engine.loss_scale
+        # Ranks that share layers, sequences or experts have no whole gradient of their own.
+        shared_by = mesh.tensor_parallel_size, settings.context_parallel_size, settings.expert_parallel_size
+        self.engine.backward.plain_passes_are_local = max(shared_by) == 1
         self.setup_precision_plugin()
         self._steps_before = (precision.scaling.taken_steps, precision.scaling.skipped_steps)
         self._buffers_due = fitting

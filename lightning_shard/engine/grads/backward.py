@@ -2,6 +2,11 @@
 
 A parameter costs one hook, which only counts down. It runs just before autograd accumulates the gradient, so a bucket
 that it completes is staged at the next hook, or at the end of the pass. By then the user's own hooks have run too.
+
+Note [Local passes]
+Under a Trainer, DDP averages only the backward passes that Lightning runs. A plain `loss.backward()`, as for saliency
+or an adversarial example, leaves each rank its own gradient. Such a pass is left to autograd here too. Its result is an
+ordinary tensor in `.grad`, which counts as assigned if it is still there at the next backward pass or step.
 """
 
 from __future__ import annotations
@@ -29,6 +34,10 @@ from lightning_shard.engine.params.weights import Weights
 
 OWN_HOOKS = 1  # on each parameter
 _OPEN_BUCKETS = 3  # of the largest size: gradients that never come must not keep any number of buckets waiting
+_NOT_SCALED = (
+    "In fp16 the loss must be scaled before backward: call `optimizer.scale(loss).backward()`, "
+    "or `self.manual_backward(loss)` in a LightningModule."
+)
 
 
 class Backward:
@@ -45,6 +54,8 @@ class Backward:
         self._loss_scale = reducer.loss_scale
         self._streams = weights.mesh.streams  # see Note [Model streams]
         self.synchronise = True
+        self.plain_passes_are_local = False  # see Note [Local passes]
+        self._local_id: int | None = None  # of the last such pass
         self._loss_is_scaled = self._in_run = False
         self._final_until_step = False  # all ranks know that no user code can touch the gradients before the step
         self._passes = 0
@@ -104,10 +115,10 @@ class Backward:
             self._begin()
             self._end()
 
-    def target(self, sharded: ShardedParam) -> tuple[Tensor, bool]:
+    def target(self, sharded: ShardedParam) -> tuple[Tensor, bool] | None:
         """For fused layers: where to add the gradient, and whether to overwrite. Valid until the next call here."""
-        if backward_id() != self._backward_id:
-            self._enter()
+        if backward_id() != self._backward_id and not self._enter():
+            return None
         gradient = self._reducer.gradient_of.get(sharded) or _unfrozen_too_late(sharded)
         self._open_staging(gradient.bucket)
         return gradient.bucket.target(gradient)
@@ -123,8 +134,8 @@ class Backward:
 
     def stage(self, sharded_params: list[ShardedParam], grads: Sequence[Tensor | None]) -> bool:
         """Adds gradients that autograd has not accumulated, if their parameters are all in one bucket."""
-        if backward_id() != self._backward_id:
-            self._enter()
+        if backward_id() != self._backward_id and not self._enter():
+            return False
         first = self._reducer.gradient_of.get(sharded_params[0])
         if first is None:
             return False
@@ -182,6 +193,8 @@ class Backward:
             self._slots.install_proxies(agreed=True)
 
     def finalize_for_step(self, label: str) -> None:
+        if self._local_id is not None and not self._passes and self._loss_scale.enabled:
+            raise RuntimeError(_NOT_SCALED)  # the model is being trained on local passes alone
         self.finalize(label)
         self._final_until_step = False
 
@@ -197,18 +210,25 @@ class Backward:
         self._slots.forget()
         self._reducer.abandon()
 
-    def _enter(self) -> None:
-        """Called from inside an autograd pass that accumulates gradients. It may be nested in one that is under way."""
+    def _enter(self) -> bool:
+        """Called from inside an autograd pass that accumulates gradients. It may be nested in one that is under way.
+
+        Returns whether the pass is followed: see Note [Local passes].
+        """
         self._recover_from_failed_pass()
         if self._reducer.phase is not GradPhase.IN_BACKWARD:
-            if self._loss_scale.enabled and not (self._loss_is_scaled or self._in_run):
-                raise RuntimeError(
-                    "In fp16 the loss must be scaled before backward: call `optimizer.scale(loss).backward()`, "
-                    "or `self.manual_backward(loss)` in a LightningModule."
-                )
+            is_plain = not (self._loss_is_scaled or self._in_run)
+            if is_plain and self.plain_passes_are_local:
+                if self._local_id != backward_id():
+                    self._local_id = backward_id()
+                    self._slots.make_local(self._reducer.gradients)
+                return False
+            if is_plain and self._loss_scale.enabled:
+                raise RuntimeError(_NOT_SCALED)
             self._begin()
             torch_private.at_end_of_backward(self._new_end_callback())
         self._backward_id = backward_id()
+        return True
 
     def _communicates(self) -> bool:
         return self._settings.shards_gradients or (self.synchronise and self._reducer.before_reduce is None)
@@ -364,7 +384,8 @@ def on_gradient(reference: weakref.ref[Backward], index: int, grad: Tensor | Non
     if backward_id() != backward._backward_id:
         if torch_private.grad_destination(torch_private.running_node()) != "accumulated":
             return  # `torch.autograd.grad`
-        backward._enter()
+        if not backward._enter():
+            return
     if backward._streams.current_id() != backward._streams.only_id:  # which spares each parameter a call
         backward._streams.order()
     if backward._complete is not None:

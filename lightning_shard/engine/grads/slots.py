@@ -161,7 +161,7 @@ class GradSlots:
             raise
 
     def make_local(self, gradients: list[Gradient]) -> None:
-        """Before their buckets are laid out anew: `.grad` becomes a whole tensor, which is adopted like any other."""
+        """Before a new layout or a local pass: `.grad` becomes a whole tensor, which is adopted like any other."""
         for gradient in gradients:
             param, own = gradient.sharded.param, self._hooked.pop(gradient, None)
             if gradient_behind(param.grad) is gradient and self.access.is_present(gradient):

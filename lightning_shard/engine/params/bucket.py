@@ -75,6 +75,7 @@ class ShardedParam(ParamInfo, Transient):
         self.index = index  # among the model's parameters
         self.source = source
         self.is_summoned = False  # it is on whole, exact memory: in `gathered`, or a whole-cut optimizer's step
+        self.first_ranks_values: Tensor | None = None  # while the ranks' values differ: see Note [Local writes]
         self.is_linked = False  # a stock layer computes with its copy: see hooks/links.py
         self.given_grad_dtype = self.param.grad_dtype  # type: ignore[attr-defined]
 
@@ -315,6 +316,7 @@ class Bucket:
         self.absorb_edits()
         shard = self.exact
         found = [(each, each.memory_elsewhere()) for each in self.sharded_params]
+        found += [(each, each.first_ranks_values) for each in self.sharded_params]
         elsewhere = [(each, memory) for each, memory in found if memory is not None]
         if elsewhere or (widen and shard.dtype != self.key.master_dtype):
             shard = shard.to(self.key.master_dtype, copy=True)

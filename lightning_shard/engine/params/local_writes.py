@@ -5,8 +5,11 @@ A write to a sharded tensor is a request. If all ranks make it together, with eq
 once. Otherwise the rank keeps the new values whole, as it does memory that was assigned to `.data`, or exported. A
 plain parameter is simply written. So no write waits for good, and a rank may swap other weights in and back on its own.
 
-Before a step or a save the ranks compare notes. A parameter that all of them have written takes each rank's piece. One
-that only some have touched must still equal the shards, or it is an error.
+Before a step or a save the ranks compare notes. A parameter that all of them have written alike takes each rank's
+piece. One that only some have touched must still equal the shards, or it is an error.
+
+If all have written it, but differently, as a queue or a codebook is, each rank keeps its own values, and the first
+rank's are saved, as under DDP. A trained parameter has only one set of masters, so a step starts from the first rank's.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from torch import Tensor
 
 from lightning_shard._compat import torch_private
 from lightning_shard._compat.torch_private import DATA_PTR, VERSION, read_all
+from lightning_shard.engine.comm import collectives
 from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.params.bucket import Bucket, ShardedParam
 from lightning_shard.engine.params.early_views import plain_tensors_on
@@ -32,6 +36,7 @@ from lightning_shard.errors import RanksDiverged
 from lightning_shard.values import StoredValue
 
 _MEMORY = attrgetter(f"{VALUES}.memory")
+_CHECKSUM_BITS, _CHECKSUM_COLUMNS = 61, 1021
 _WATCHED_ALIASES = 8  # one statement may take several, as `p.data.copy_(p.data * 2)` does
 
 
@@ -46,6 +51,7 @@ class LocalWrites:
         self._versions: list[int] = []
         self._addresses: list[int] = []
         self._aliases: dict[ShardedParam, list[Tensor]] = {}  # the last that a plain parameter's `.data` has given
+        self._diverged: list[ShardedParam] = []  # those with `first_ranks_values`
         self.exports: dict[ShardedParam, Export] = {}
 
     def reset(self) -> None:
@@ -70,7 +76,7 @@ class LocalWrites:
             or read_all(DATA_PTR, self._plain_params) != self._addresses
             or set(map(type, map(_MEMORY, self._wrapped_params))) - {type(None)} != set()
             or any(each.memory_elsewhere() is not None for each in self._dtensors)
-            or bool(self._aliases and self._edited_through_data())
+            or bool(self._diverged or (self._aliases and self._edited_through_data()))
         )
 
     @torch.no_grad()
@@ -81,14 +87,14 @@ class LocalWrites:
         if absorb and elsewhere:
             self._refuse_ties(elsewhere)
         edited = set(compress(self._plain, map(ne, read_all(VERSION, self._plain_params), self._versions)))
-        edited |= self._edited_through_data()
+        edited |= self._edited_through_data() | {each for each in self._diverged if not each.is_wrapped}
         touched = {each for each in edited if not each.is_summoned} | elsewhere.keys()
         written = {each for each in touched if not is_only_exported(each)}
         left_behind = _leave_old_views_behind(elsewhere) if absorb else {}
         own = [self._mask(touched), self._mask(set(self._all) - written), self._mask(set(left_behind))]
         any_touched, any_unwritten, any_left = self._mesh.control.union(own, [len(self._all)] * 3)
         doubtful = self._of_mask(any_touched & any_unwritten)
-        differing = set()
+        differing, written_by_all = set(), any_touched & ~any_unwritten
         for bucket in dict.fromkeys(each.bucket for each in (*doubtful, *self._of_mask(any_left))):
             with _stored_values(bucket) as flat:
                 for sharded in bucket.sharded_params:
@@ -107,22 +113,58 @@ class LocalWrites:
                     f"{lone.name} was edited on some ranks only, but each rank keeps a part of it. Edit it on all "
                     "ranks alike, or enter `with lightning_shard.gathered(model):` on all and edit on rank 0."
                 )
+            written_by_all |= any_differing
+        own_values_of = {each: elsewhere.get(each) for each in self._of_mask(written_by_all)}
+        self._find_diverged({each: each.place if own is None else own for each, own in own_values_of.items()})
+        if absorb:
+            self._resolve_diverged(elsewhere)
         self._versions = read_all(VERSION, self._plain_params)
         self._aliases.clear()
         # A plain parameter's new values may lie in another's place, which is about to be overwritten.
         return [(each, new if each.is_wrapped else new.clone()) for each, new in elsewhere.items()] if absorb else []
 
+    def _find_diverged(self, written: dict[ShardedParam, Tensor]) -> None:
+        """Sets `first_ranks_values` where all ranks have written a parameter, but not alike. Collective."""
+        while self._diverged:
+            self._diverged.pop().first_ranks_values = None
+        if not written or self._mesh.network.size == 1:
+            return
+        # Two checksums differ if some bit is set on one rank, and clear on another.
+        ones = 2**_CHECKSUM_BITS - 1
+        sums = [checksum(sharded, values) for sharded, values in written.items()]
+        own = [each << _CHECKSUM_BITS | each ^ ones for each in sums]
+        unions = self._mesh.control.union(own, [2 * _CHECKSUM_BITS] * len(own))
+        for (sharded, values), union in zip(written.items(), unions, strict=True):
+            if union >> _CHECKSUM_BITS & union:
+                flat = sharded.flatten(values).to(self._mesh.device, sharded.given_dtype, copy=True)
+                collectives.broadcast(self._mesh, flat, sharded.bucket.holder_axes)
+                sharded.first_ranks_values = sharded.shaped(flat)
+                self._diverged.append(sharded)
+
+    def _resolve_diverged(self, elsewhere: dict[ShardedParam, Tensor]) -> None:
+        """Leaves in `elsewhere` what is to go into the shards. A frozen parameter stays with its own values."""
+        for sharded in self._diverged:
+            if not sharded.bucket.key.trainable:
+                elsewhere.pop(sharded, None)
+                continue
+            first, sharded.first_ranks_values = sharded.first_ranks_values, None
+            assert first is not None
+            if sharded in elsewhere:
+                elsewhere[sharded] = first
+            else:
+                sharded.place.data.copy_(first)
+        self._diverged = [each for each in self._diverged if each.first_ranks_values is not None]
+
     def before_return(self, sharded: ShardedParam) -> None:
-        """Before the parameter's `memory_elsewhere` is stored. Looks after what the user still holds of it."""
-        export = self.exports.pop(sharded, None)
-        if sharded.is_wrapped:
-            memory = sharded.stored.memory
-        else:
-            memory = None if export is None else export.if_held()
-            if memory is None or memory.data_ptr() != torch_private.local_tensor(sharded.param).data_ptr():
-                return _move_old_views_away(sharded)
-        if memory is not None:
-            self.exports[sharded] = Export(memory)
+        """Before the parameter's `memory_elsewhere` is stored. If the user still holds that, it stays an alias."""
+        memory, export = sharded.memory_elsewhere(), self.exports.pop(sharded, None)
+        assert memory is not None
+        layout = sharded.strides, sharded.given_dtype, self._mesh.device
+        if (memory.stride(), memory.dtype, memory.device) == layout:
+            self.exports[sharded] = Export(sharded.flatten(memory))
+        held = None if export is None else export.if_held()
+        if not sharded.is_wrapped and (held is None or held.data_ptr() != memory.data_ptr()):
+            _move_old_views_away(sharded)
 
     @torch.no_grad()
     def renew_exports(self) -> None:
@@ -162,12 +204,14 @@ class LocalWrites:
         return {each: None for each in self._all if mask >> each.index & 1}
 
 
-def checksum(sharded: ShardedParam, values: Tensor) -> list[int]:
-    """Ranks that write different values must each keep their own, since they may go on to average or broadcast them."""
+def checksum(sharded: ShardedParam, values: Tensor) -> int:
+    """Of the values' bits. It is made from the sums of rows and of columns, so that it changes with their order too."""
     if sharded.tensor_parallel or isinstance(values, StoredValue) or values.is_meta:
-        return []
+        return 0
     raw = sharded.flatten(values).view(torch.int32 if values.itemsize >= 4 else torch.uint8)
-    return torch.stack([raw.sum(dtype=torch.int32), raw[::3].sum(dtype=torch.int32)]).tolist()
+    body, rest = raw.tensor_split([len(raw) - len(raw) % _CHECKSUM_COLUMNS])
+    sums = [body.view(-1, _CHECKSUM_COLUMNS).sum(dim, dtype=torch.int32) for dim in (0, 1) if len(body)]
+    return hash(tuple(torch.cat([*sums, rest.int()]).tolist())) % 2**_CHECKSUM_BITS
 
 
 def return_to_shards(sharded: ShardedParam) -> None:

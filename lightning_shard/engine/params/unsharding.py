@@ -57,9 +57,9 @@ def _read_only(weights: Weights, chosen: list[ShardedParam]) -> Iterator[None]:
         )
 
 
-def _fingerprint(sharded: ShardedParam) -> list[int]:
+def _fingerprint(sharded: ShardedParam) -> int | None:
     """A checksum of the values that this rank has written to memory of their own, if any."""
     if is_only_exported(sharded):
-        return []
+        return None
     memory = sharded.memory_elsewhere()
     return checksum(sharded, sharded.place if memory is None else memory)

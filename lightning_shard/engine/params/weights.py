@@ -115,7 +115,10 @@ class Weights:
             with bucket.all_gathered(bucket.current_shard()) as flat, torch.inference_mode(False):
                 for sharded in bucket.sharded_params:
                     target = self.mesh.device if sharded.is_dtensor else device
-                    parameter.release(sharded, sharded.view(flat).to(target, sharded.given_dtype, copy=True))
+                    values = sharded.view(flat)
+                    if sharded.first_ranks_values is not None:  # each rank keeps its own
+                        values.copy_(sharded.place if (own := sharded.memory_elsewhere()) is None else own)
+                    parameter.release(sharded, values.to(target, sharded.given_dtype, copy=True))
             bucket.free()
         self.pending.buckets = []
 

@@ -232,7 +232,8 @@ def _cast(tensor: ShardedTensor, dtype: torch.dtype | None = None, **options: An
 def _change_layout(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     tensor = args[0]
     if func is aten.set_.source_Tensor:
-        tensor.data = args[1]
+        with subclass_private.with_callers_autocast():  # `.data =` needs the dispatch keys that are off in here
+            tensor.data = args[1]
     elif func.overloadpacket not in _REPLACE_MEMORY:
         with without_dispatch():
             func(*args, **kwargs)
