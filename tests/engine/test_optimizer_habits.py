@@ -263,3 +263,38 @@ def test_a_pickle_of_the_model_and_its_optimizer_trains_on(make_optimizer):
         return model.state_dict()
 
     compare(script, make_optimizer=make_optimizer)
+
+
+class ByName(torch.optim.Optimizer):
+    """Its steps depend on the names that torch keeps beside a group's parameters. It also averages the weights."""
+
+    def __init__(self, named):
+        super().__init__(named, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for name, param in zip(group["param_names"], group["params"], strict=True):
+                param.sub_(param.grad, alpha=group["lr"] / (10 if name.endswith("9") else 1))
+                self.state[param].setdefault("average", param.clone()).lerp_(param, 0.5)
+
+
+def by_name(params):
+    return ByName([(f"number {index}", param) for index, param in enumerate(params)])
+
+
+@on_ranks(2)
+def test_names_stay_with_their_parameters_under_a_whole_cut():
+    compare(make_optimizer=by_name)
+
+
+@on_ranks(2)
+def test_another_ranks_state_does_not_read_as_empty():
+    run = Sharded(2, make_optimizer=by_name)
+    assert not any(run.optimizer.state[param] for param in run.params)
+    run.optimizer.state.clear()
+    run.train(1)
+    with pytest.raises(RuntimeError, match=r"no state of ByName.*state_dict"):
+        [param for param in run.params if "average" in run.optimizer.state[param]]
+    assert len(run.optimizer.state_dict()["state"]) == len(run.params)
+    assert copy.deepcopy(run.optimizer.state).default_factory is dict

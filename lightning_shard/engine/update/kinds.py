@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -45,6 +46,16 @@ def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (param for group in optimizer.param_groups for param in group["params"])
+
+
+def narrowed_to(group: dict[str, Any], kept: set[Tensor]) -> dict[str, list[Any]]:
+    """A group's list of parameters, and any list of their names, such as torch's `param_names`, with only the kept."""
+    is_kept = [param in kept for param in group["params"]]
+    lists = {"params": group["params"]}
+    for key, value in group.items():
+        if isinstance(value, list) and len(value) == len(is_kept) and all(isinstance(each, str) for each in value):
+            lists[key] = value
+    return {key: list(compress(value, is_kept)) for key, value in lists.items()}
 
 
 def try_out(optimizer: Optimizer, device: torch.device) -> Trial:
@@ -223,7 +234,7 @@ def _copy_onto(optimizer: Optimizer, twins: dict[Tensor, Tensor], kept: set[Tens
         vars(memo[id(original)]).update(copy.deepcopy(attributes, memo))
     for original in originals:
         for group in memo[id(original)].param_groups:
-            group["params"] = [twin for twin in group["params"] if twin in kept]
+            group.update(narrowed_to(group, kept))
             if isinstance(group.get("lr"), float):  # a warm-up starts it at about zero
                 group["lr"] = max(group["lr"], group.get("initial_lr", 0.0), 1e-3)
     return memo[id(optimizer)]

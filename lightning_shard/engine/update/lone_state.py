@@ -33,7 +33,7 @@ def offer(shard: OptimizerShard) -> Offer:
     def tables_as_bytes() -> Tensor:
         tables: list[Table] = []
         with shard.context.weights.reader.serving():
-            map_tables(shard.stock.state_dict(shard.optimizer), tables.append)
+            map_tables(shard.stock_state_dict(), tables.append)
             own = tables if shard.whole_cut else [own_pieces(shard, table)[0] for table in tables]
             torch.save(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), own), file := io.BytesIO())
         return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
@@ -52,7 +52,7 @@ def _fetch(shard: OptimizerShard) -> dict[str, Any]:
         for (rank,) in weights.mesh.ranks[weights.mesh.replica]
     ]
     tables = zip(*(torch.load(io.BytesIO(each.numpy().data), weights_only=False) for each in answers), strict=True)
-    return map_tables(shard.stock.state_dict(shard.optimizer), lambda own: _join(shard, own, next(tables)))
+    return map_tables(shard.stock_state_dict(), lambda own: _join(shard, own, next(tables)))
 
 
 def _join(shard: OptimizerShard, own: Table, tables: tuple[Table, ...]) -> Table:

@@ -51,7 +51,8 @@ class ShardedOptimizer(Optimizer):
         """It also gives the gradients' memory back, once all ranks have come here."""
         shard = self._lightning_shard
         if shard.stock.zero_grad is not _TORCHS_ZERO_GRAD or [*args, *kwargs.values()] not in ([], [True]):
-            shard.stock.zero_grad(self, *args, **kwargs)
+            with shard.in_own_method():
+                shard.stock.zero_grad(self, *args, **kwargs)
         else:  # torch's own makes Python calls for each parameter
             for group in self.param_groups:
                 torch_private.set_grads(group["params"], repeat(None))

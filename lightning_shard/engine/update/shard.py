@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +22,13 @@ from lightning_shard.engine.params.bucket import ShardedParam
 from lightning_shard.engine.params.transient import Transient
 from lightning_shard.engine.params.weights import Weights
 from lightning_shard.engine.plan.settings import StateDtype
-from lightning_shard.engine.update.kinds import EVEN_CUT, parameters_of, require_int8_possible, try_out
+from lightning_shard.engine.update.kinds import (
+    EVEN_CUT,
+    inner_optimizers,
+    parameters_of,
+    require_int8_possible,
+    try_out,
+)
 from lightning_shard.engine.update.state_values import StateTable
 
 
@@ -101,6 +109,7 @@ class OptimizerShard(Transient):
         self.index: int | None = None  # among the model's optimizers; None once it is no longer one of them
         self.state_changes = 0  # steps and loads that are complete: see lone_state.py
         self.on_masters = False  # see whole_cut.py
+        self.open_methods: list[None] = []  # see `in_own_method`; a list, since the server's thread adds to it too
         self.updater: Any = None  # what the last step's updater keeps for the next
         self.sharded_params: dict[Tensor, ShardedParam] = {}
         self._work: tuple[Any, Work] | None = None
@@ -129,10 +138,49 @@ class OptimizerShard(Transient):
         """The optimizer keeps its state, but the model is no longer its to update."""
         self.index = self.updater = self._work = None
 
+    @contextlib.contextmanager
+    def in_own_method(self) -> Iterator[None]:
+        """Around the class's own `step`, `state_dict` and the like, whose results the ranks then put together."""
+        self.open_methods.append(None)
+        try:
+            yield
+        finally:
+            self.open_methods.pop()
+            for optimizer in inner_optimizers(self.optimizer) if self.whole_cut else ():
+                if getattr(state := getattr(optimizer, "state", None), "default_factory", None) is dict:
+                    state.default_factory = _NoEntry(self)  # type: ignore[union-attr]
+
+    def stock_state_dict(self) -> dict[str, Any]:
+        """With this rank's part of the state."""
+        with self.in_own_method():
+            return self.stock.state_dict(self.optimizer)
+
     def stock_step(self, *args: Any, **kwargs: Any) -> Any:
         """The class's own `step`. The step hooks run once, around the whole sharded step."""
-        with optim_private.without_step_hooks(self.optimizer):
+        with optim_private.without_step_hooks(self.optimizer), self.in_own_method():
             return optim_private.bare_step(self.stock)(self.optimizer, *args, **kwargs)
+
+
+class _NoEntry:
+    """Stands where `optimizer.state` would make an empty entry. Code that took that for the state would be wrong."""
+
+    def __init__(self, shard: OptimizerShard) -> None:
+        self._shard = weakref.ref(shard)
+
+    def __call__(self) -> dict[str, Any]:
+        shard = self._shard()
+        if shard is None or optimizer_shard_of(shard.optimizer) is None or shard.context.weights.mesh.shards == 1:
+            return {}
+        if shard.open_methods or shard.on_masters or not shard.state_changes:
+            return {}
+        raise RuntimeError(
+            f"This rank has no state of {shard.stock.__name__} for that parameter: only a tensor's owner has. Read "
+            "`optimizer.state_dict()`, which is whole. For an average of the weights, use ShardedEMA."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy of the state it is `dict` again."""
+        return type, ({},)
 
 
 def optimizer_shard_of(optimizer: Any) -> OptimizerShard | None:

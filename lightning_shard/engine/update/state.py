@@ -37,7 +37,7 @@ def collect(shard: OptimizerShard, form: Form) -> dict[str, Any]:
     """Collective."""
     shard.context.weights.require_intact()
     shard.context.weights.mesh.control.rendezvous(f"the state_dict of {shard.stock.__name__}")
-    local = shard.stock.state_dict(shard.optimizer)
+    local = shard.stock_state_dict()
     join = _join_whole_tensors if shard.whole_cut else _join_pieces
     return map_tables(local, lambda table: join(shard, table, form))
 
@@ -154,7 +154,7 @@ def load(shard: OptimizerShard, state_dict: dict[str, Any]) -> None:
     state_dict = torch_private.tree_map_only(StoredValue, StoredValue.whole, state_dict)
     shard.updater = None
     # The stock method gives state the dtype and device of its parameter, which must be those of the master.
-    with (_as_masters if shard.whole_cut else _with_stand_ins)(shard):
+    with (_as_masters if shard.whole_cut else _with_stand_ins)(shard), shard.in_own_method():
         shard.stock.load_state_dict(optimizer, state_dict)
     if shard.whole_cut:
         for inner in inner_optimizers(optimizer):

@@ -17,7 +17,7 @@ from lightning_shard._compat import torch_private
 from lightning_shard.engine.params.bucket import ShardedParam
 from lightning_shard.engine.params.parameter import summoned
 from lightning_shard.engine.update import offload
-from lightning_shard.engine.update.kinds import inner_optimizers
+from lightning_shard.engine.update.kinds import inner_optimizers, narrowed_to
 from lightning_shard.engine.update.shard import OptimizerShard
 
 
@@ -44,8 +44,9 @@ def on_whole_masters(shard: OptimizerShard) -> Iterator[None]:
                 if sharded.piece:
                     stack.enter_context(_on_master(sharded, grads.get(sharded), optimizers))
             for group in groups:
-                stack.callback(group.__setitem__, "params", group["params"])
-                group["params"] = [param for param in group["params"] if param in owned]
+                narrowed = narrowed_to(group, owned)
+                stack.callback(group.update, {key: group[key] for key in narrowed})
+                group.update(narrowed)
             worked = [any(param.grad is not None for param in group["params"]) for group in groups]
             before = [_Snapshot(group) for group in groups]
             shard.on_masters = True
