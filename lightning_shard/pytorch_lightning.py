@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lightning_fabric.utilities import apply_func
 from pytorch_lightning.accelerators import Accelerator
 from pytorch_lightning.callbacks import EMAWeightAveraging
 from pytorch_lightning.plugins import CheckpointIO, HalfPrecision, Precision, TorchCheckpointIO
@@ -13,7 +14,7 @@ from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from lightning_shard.plugin.averaging import ShardedEMAMixin
 from lightning_shard.plugin.checkpoint_io import StreamingMixin
 from lightning_shard.plugin.precision import TrainerPrecisionMixin
-from lightning_shard.plugin.registry import add_names
+from lightning_shard.plugin.registry import add_names, teach_conversion
 from lightning_shard.plugin.strategy import TrainerStrategyMixin
 
 __all__ = ["GroupShardedPrecision", "GroupShardedStrategy", "ShardedEMA"]
@@ -58,3 +59,4 @@ class GroupShardedStrategy(TrainerStrategyMixin, DDPStrategy):
 
 
 add_names(StrategyRegistry, GroupShardedStrategy)
+teach_conversion(apply_func)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial, partialmethod
@@ -24,6 +25,7 @@ from lightning_shard.engine.comm.exchange import Exchange
 from lightning_shard.engine.hooks import stock_layers
 from lightning_shard.engine.hooks.context_parallel import SequenceSplit
 from lightning_shard.engine.hooks.forwards import no_hook
+from lightning_shard.engine.params.bucket import sharded_param_of
 from lightning_shard.engine.plan.components import is_quantised
 from lightning_shard.engine.plan.half_copies import LINEAR, origin_of
 from lightning_shard.engine.tensor.sharded_tensor import ShardedTensor
@@ -41,7 +43,13 @@ class Deferral:
 
     refusal: str | None = None  # what to advise, in place of computing the whole logits
     exchange: Exchange = field(default_factory=Exchange)  # the ranks that have the same logits
-    weights: list[tuple[Tensor, int]] = field(default_factory=list)  # each with its version
+    operands: list[tuple[Tensor, Any]] = field(default_factory=list)  # of the products, each with its version
+
+
+def _version_of(operand: Tensor) -> Any:
+    """An average is swapped in through the shards, which autograd's count does not show."""
+    sharded = sharded_param_of(operand)
+    return torch_private.version_of(operand), sharded and sharded.bucket.version
 
 
 def deferred_logits(head: nn.Module, hidden: Tensor) -> Any:
@@ -119,7 +127,7 @@ class HeadInput:
             fusion = None
         deferral = vars(layer)[_DEFERRING]
         param = weight if self.stock_layer is None else self.stock_layer.weight.param
-        deferral.weights.append((param, torch_private.version_of(param)))
+        deferral.operands += [(each, _version_of(each)) for each in (x, param, bias) if each is not None]
         # A sharded tensor is read once, and not for each tile.
         if isinstance(weight, ShardedTensor):
             weight = weight.to(dtype, copy=True)
@@ -136,6 +144,8 @@ class DeferredLogits:
         self._formula = formula
         self._deferral = deferral
         self._computed: Tensor | None = None
+        self._has_graph = torch.is_grad_enabled()  # they are computed as they would have been here, whoever asks
+        self._aliases = weakref.WeakValueDictionary({id(self): self})  # those that might be views of one tensor
         self.dtype = dtype
         self.device = products[0].x.device
         self.shape = torch.Size((*products[0].x.shape[:-1], len(products[0].weight)))
@@ -164,8 +174,9 @@ class DeferredLogits:
         kwargs, first = kwargs or {}, args[0] if args else None
         name = func.__name__
         if isinstance(first, cls) and first._computed is None:
-            if func is F.cross_entropy and (loss := first._cross_entropy(*args[1:], **kwargs)) is not None:
-                return loss
+            with first._in_own_grad_mode():
+                if func is F.cross_entropy and (loss := first._cross_entropy(*args[1:], **kwargs)) is not None:
+                    return loss
             if name in _ELEMENT_WISE | _RESHAPES and func is getattr(torch, name, None):
                 return first._method(name, *args[1:], **kwargs)
         args, kwargs = torch_private.tree_map_only(cls, lambda each: each._whole(name), (args, kwargs))
@@ -174,10 +185,17 @@ class DeferredLogits:
     @torch.compiler.disable
     def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
         result = None
-        if self._computed is None and name in _ELEMENT_WISE:
-            result = self._element_wise(name, args, kwargs)
-        elif self._computed is None and name in _RESHAPES:
-            result = self._reshaped(name, args, kwargs)
+        with self._in_own_grad_mode():
+            if self._computed is None and name in _ELEMENT_WISE:
+                result = self._element_wise(name, args, kwargs)
+            elif self._computed is None and name in _RESHAPES:
+                result = self._reshaped(name, args, kwargs)
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if is_in_place and len(self._aliases) > 1:
+            raise RuntimeError(
+                "These logits were sliced or reshaped before they were computed, so the one would not show an edit of "
+                "the other. Edit them first, or edit a `.clone()`."
+            )
         return getattr(self._whole(name), name)(*args, **kwargs) if result is None else result
 
     __add__ = __radd__ = partialmethod(_method, "add")
@@ -192,7 +210,17 @@ class DeferredLogits:
     __ne__ = partialmethod(_method, "ne")  # type: ignore[assignment]
     __gt__ = partialmethod(_method, "gt")
     __lt__ = partialmethod(_method, "lt")
+    __ge__ = partialmethod(_method, "ge")
+    __le__ = partialmethod(_method, "le")
+    __rsub__ = partialmethod(_method, "__rsub__")
+    __rtruediv__ = partialmethod(_method, "__rtruediv__")
+    __matmul__ = partialmethod(_method, "matmul")
+    __abs__ = partialmethod(_method, "abs")
     __hash__ = object.__hash__
+
+    def _in_own_grad_mode(self) -> torch.set_grad_enabled:
+        """What is made from logits without a graph has none either."""
+        return torch.set_grad_enabled(self._has_graph and torch.is_grad_enabled())
 
     def _element_wise(self, name: str, args: Any, kwargs: Any) -> DeferredLogits | None:
         products, formula = self._products, self._formula
@@ -233,7 +261,10 @@ class DeferredLogits:
                 return x.reshape(*shape[:-1], x.size(-1))
 
         products = [each._replace(x=change(each.x)) for each in self._products]
-        return DeferredLogits(products, self._formula, self.dtype, self._deferral)
+        alias = DeferredLogits(products, self._formula, self.dtype, self._deferral)
+        alias._aliases = self._aliases
+        self._aliases[id(alias)] = alias
+        return alias
 
     def _spares_vocabulary(self, index: tuple[Any, ...]) -> bool:
         if isinstance(index[-1], slice) and index[-1] == slice(None):
@@ -264,12 +295,16 @@ class DeferredLogits:
                 f"weights or label smoothing. {self._deferral.refusal}"
             )
         if self._computed is None:
-            if any(torch_private.version_of(weight) != version for weight, version in self._deferral.weights):
+            if any(_version_of(operand) != version for operand, version in self._deferral.operands):
                 raise RuntimeError(
-                    "These logits were never computed, and the head's weight has changed since. Read them before the "
-                    "optimizer's step."
+                    "These logits were never computed, and the head's weight or input has changed since. Read them "
+                    "before the optimizer's step, and before any other edit."
                 )
-            with torch.autocast(self.device.type, enabled=False):
+            with (
+                torch.inference_mode(torch.is_inference_mode_enabled() and not self._has_graph),
+                torch.set_grad_enabled(self._has_graph),
+                torch.autocast(self.device.type, enabled=False),
+            ):
                 outputs = [F.linear(each.x.to(each.dtype), *each.part(slice(None))) for each in self._products]
                 self._computed = self._formula(outputs)
         return self._computed

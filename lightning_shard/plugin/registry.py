@@ -1,4 +1,4 @@
-"""The names that `Trainer(strategy=...)` and `Fabric(strategy=...)` take."""
+"""What Lightning is told on import, such as the names that `Trainer(strategy=...)` and `Fabric(strategy=...)` take."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 
 import lightning
 from lightning.fabric.strategies import STRATEGY_REGISTRY
+from lightning.fabric.utilities import apply_func
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_shard.logits.deferred import DeferredLogits
 from lightning_shard.plugin.after_import import after_import
 from lightning_shard.plugin.fabric.strategy import GroupShardedStrategy as FabricStrategy
 from lightning_shard.plugin.strategy import GroupShardedStrategy
@@ -34,7 +36,13 @@ def register() -> None:
     """`pytorch_lightning` takes a second to import and most programs never do, so its names wait for its import."""
     add_names(StrategyRegistry, GroupShardedStrategy)
     add_names(STRATEGY_REGISTRY, FabricStrategy)
+    teach_conversion(apply_func)
     after_import("pytorch_lightning", _register_with_pytorch_lightning)
+
+
+def teach_conversion(apply_func: Any) -> None:
+    """Lightning's `all_gather` and `all_reduce` would pass over logits that are no tensor yet, and return them."""
+    apply_func.CONVERSION_DTYPES.append((DeferredLogits, lambda logits, device: logits.clone().to(device)))
 
 
 def add_names(registry: Any, strategy: Callable[..., Any]) -> None:

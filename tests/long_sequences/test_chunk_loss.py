@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as hf
+from lightning.fabric import Fabric
 from torch import nn
 from torch.testing import assert_close
 
 from benchmarks.gpu_checks.planned_peaks import LiveTensors
-from lightning_shard import chunk_loss, deferred_logits, full_state_dict, shard_optimizer
+from lightning_shard import ShardedEMA, chunk_loss, deferred_logits, full_state_dict, shard_optimizer
 from lightning_shard.engine.params.gatherer import Gatherer
 from lightning_shard.logits import tiles
 from tests import ranks
@@ -101,6 +102,69 @@ def test_logits_are_there_for_whoever_reads_them():
     sgd(model).step()
     with pytest.raises(RuntimeError, match="before the optimizer's step"):
         late.logits.argmax(-1)
+
+
+def after_a_metric(model, data):
+    output = model(**data)
+    with torch.no_grad():
+        output.logits.argmax(-1)
+    return output.logits.logsumexp(-1).square().mean()
+
+
+def as_a_teacher(model, data):
+    with torch.no_grad():
+        taught = model(**{**data, "input_ids": data["input_ids"].flip(1)}).logits
+    own = F.cross_entropy((taught / 2).flatten(0, 1), data["input_ids"].flatten())
+    return model(**data).loss * own + F.mse_loss(model(**data).logits.softmax(-1), taught.softmax(-1))
+
+
+def with_operators(model, data):
+    logits = model(**data).logits
+    return (abs(1 - logits) * (logits >= 0) / (1 + (logits <= 0))).mean() + (logits @ torch.ones(VOCABULARY)).mean()
+
+
+@pytest.mark.parametrize("loss", [after_a_metric, as_a_teacher, with_operators])
+def test_logits_that_are_read_later_have_the_graph_of_their_own_call(loss):
+    plain, chunked = build("llama"), chunk_loss(build("llama"))
+    for model in (plain, chunked):
+        loss(model, batch(0)).backward()
+    assert_close([each.grad for each in chunked.parameters()], [each.grad for each in plain.parameters()], **FP32)
+
+
+@torch.no_grad()
+def test_edits_that_uncomputed_logits_would_miss_are_refused():
+    model = chunk_loss(build("llama"))
+    output = model(**batch(0), output_hidden_states=True)
+    output.hidden_states[-1].mul_(2)
+    with pytest.raises(RuntimeError, match="weight or input has changed"):
+        output.logits.argmax(-1)
+    logits = model(**batch(0)).logits
+    shifted = logits[:, :-1]
+    with pytest.raises(RuntimeError, match="Edit them first"):
+        logits[..., :3] = 7
+    del shifted
+    logits[..., :3] = 7
+    assert logits[:, :-1][..., :3].eq(7).all()
+
+
+@on_ranks(2)
+def test_logits_of_averaged_weights_are_not_computed_from_others():
+    model = chunk_loss(build("llama"))
+    shard_optimizer(model, sgd(model), stage=2)
+    average = ShardedEMA(model, decay=0.5)
+    average.update()
+    with average.swapped(), torch.no_grad():
+        logits = model(**batch(0)).logits
+    with pytest.raises(RuntimeError, match="weight or input has changed"):
+        logits.argmax(-1)
+
+
+@on_ranks(2)
+def test_lightning_gathers_logits_that_are_not_computed_yet():
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    expected = torch.stack([build("llama")(**batch(rank)).logits for rank in range(2)])
+    assert_close(fabric.all_gather(chunk_loss(build("llama"))(**batch(dist.get_rank())).logits), expected)
 
 
 def test_copies_and_pickles_chunk_their_own_loss():
