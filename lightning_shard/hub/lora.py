@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard._compat.module_private import COMPILED_PREFIX
+from lightning_shard._compat.transformers_private import is_model
 from lightning_shard.checkpoint.errors import CheckpointError, some
 from lightning_shard.checkpoint.files import Location, PathLike
 from lightning_shard.checkpoint.limits import read_json
@@ -38,7 +39,11 @@ _NOT_MERGEABLE = ("target_parameters", "layer_replication", "alora_invocation_to
 def record(module: nn.Module) -> dict[str, Any]:
     """What a checkpoint of `module` needs beside the weights, if it has adapters."""
     found: dict[str, Any] = {}
+    transposed = []
     for path, owner in module.named_modules():
+        # peft overwrites this setting of its config for each layer, so only the layers know it.
+        if vars(owner).get("fan_in_fan_out"):
+            transposed.append(path)
         configs = vars(owner).get("peft_config")
         if isinstance(configs, dict) and all(hasattr(config, "to_dict") for config in configs.values()):
             found[path.replace(COMPILED_PREFIX, "")] = {
@@ -46,8 +51,23 @@ def record(module: nn.Module) -> dict[str, Any]:
             }
     if not found:
         return {}
-    trained = [name for name, param in module.named_parameters(remove_duplicate=False) if param.requires_grad]
-    return {KEY: {"configs": found, "trained": trained}}
+    resized = {id(param) for model in filter(is_model, module.modules()) for param in _resized_embeddings(model)}
+    params = module.named_parameters(remove_duplicate=False)
+    changed = [name for name, param in params if param.requires_grad or id(param) in resized]
+    return {KEY: {"configs": found, "trained": changed, "transposed": transposed}}
+
+
+def _resized_embeddings(model: Any) -> list[nn.Parameter]:
+    """Their new rows are in no file of the base model, so they belong with the adapter even if they are frozen."""
+    if "peft_config" not in vars(model) or not model.name_or_path:
+        return []
+    try:
+        base = type(model.config).from_pretrained(model.name_or_path, local_files_only=True)
+    except OSError:  # peft too then takes the size to be unchanged
+        return []
+    sizes = {getattr(config.get_text_config(), "vocab_size", None) for config in (base, model.config)}
+    layers = (model.get_input_embeddings(), model.get_output_embeddings()) if len(sizes) > 1 else ()
+    return [param for layer in layers if layer is not None for param in layer.parameters()]
 
 
 def _as_json(value: object) -> object:
@@ -92,10 +112,12 @@ class Lora:
             )
         self._weights = {name.removeprefix(root): value for name, value in weights.items()}
         self._parts = {name: match for name in self._weights if (match := _OF_ADAPTER.fullmatch(name))}
-        self._trained = {
-            name.replace(COMPILED_PREFIX, "").removeprefix(prefix + root)
-            for name in (recorded or {}).get("trained", ())
+        listed = {
+            key: {name.replace(COMPILED_PREFIX, "").removeprefix(prefix + root) for name in recorded[key]}
+            for key in ("trained", "transposed")
+            if key in (recorded or ())
         }
+        self._trained, self._transposed = listed.get("trained", ()), listed.get("transposed")
         self.settings = _settings(recorded, prefix + found[0].string, adapters[0], config, label, keep_remedy)
         if unknown := [name for name in self._weights if adapters[0] in name.split(".") and name not in self._parts]:
             raise CheckpointError(f"{label} holds {some(unknown, 3)}, which is not plain LoRA. {keep_remedy}")
@@ -190,8 +212,9 @@ class Lora:
         change = self._scale(layer) * (up @ down)
         # Embeddings and GPT-2's Conv1D hold their weights the other way round.
         is_square = change.shape[0] == change.shape[1]
+        is_listed = self.settings.get("fan_in_fan_out") if self._transposed is None else layer in self._transposed
         is_turned = "lora_embedding_A" in self._layers[layer] or (
-            base.ndim == 2 and (bool(self.settings.get("fan_in_fan_out")) if is_square else base.shape != change.shape)
+            base.ndim == 2 and (bool(is_listed) if is_square else base.shape != change.shape)
         )
         weight = _exact(base).t() if is_turned else _exact(base).flatten(1)
         if weight.shape != change.shape:

@@ -57,6 +57,7 @@ CASES = {
     "a tied embedding": (llama(tie_word_embeddings=True), {"target_modules": ["embed_tokens", "q_proj"]}, None),
     "biases and a norm": (llama(attention_bias=True), {"bias": "all", "lora_bias": True}, "model.model.norm"),
     "transposed weights": (gpt2(), {"target_modules": ["c_attn", "c_proj"], "use_dora": True}, None),
+    "some weights transposed": (gpt2(), {"target_modules": ["c_proj", "lm_head"]}, None),
 }
 
 
@@ -75,6 +76,20 @@ def test_the_adapter_and_the_merged_model_give_the_same_logits(tmp_path, monkeyp
     merged, report = AutoModelForCausalLM.from_pretrained("merged", output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(merged(TOKENS).logits, expected)
+
+
+@pytest.mark.parametrize("vocabulary", [32, 40])
+def test_frozen_embeddings_go_with_the_adapter_if_they_were_resized(tmp_path, monkeypatch, vocabulary):
+    monkeypatch.chdir(tmp_path)
+    AutoModelForCausalLM.from_config(llama()).save_pretrained("base")
+    models = [AutoModelForCausalLM.from_pretrained("base") for _ in range(2)]
+    for model in models:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)  # with other new rows each time
+    tuned = get_peft_model(models[0], LoraConfig(r=4, init_lora_weights=False)).eval()
+    save_full({"state_dict": tuned.state_dict(), **lora.record(tuned)}, "a.ckpt")
+    export_safetensors("a.ckpt", "adapter")
+    assert any("lm_head" in name for name in load_file("adapter/adapter_model.safetensors")) == (vocabulary > 32)
+    assert torch.equal(PeftModel.from_pretrained(models[1], "adapter")(TOKENS).logits, tuned(TOKENS).logits)
 
 
 class Tuned(Module):
