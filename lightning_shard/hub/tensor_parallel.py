@@ -34,6 +34,10 @@ def apply_plan(model: Any, mesh: DeviceMesh) -> None:
     """Call it while the weights are on the meta device, and not tied yet."""
     if not model.tp_plan:
         raise ValueError(f"{type(model).__name__} has no tensor-parallel plan. {_REMEDY}")
+    if any(getattr(model.config.get_text_config(), "activation_sparsity_pattern", None) or ()):
+        raise ValueError(
+            f"{type(model).__name__} compares features that its own plan gives to different ranks. {_REMEDY}"
+        )
     summed = transformers_private.apply_tensor_parallel_plan(model, mesh, _NoOtherMeshes(), but=_SUMS_GRADIENTS)
     for name, module in model.named_modules():
         if name in summed:

@@ -105,6 +105,13 @@ def test_experts_are_read_in_halves_trained_and_saved_one_by_one(tmp_path):
     ranks.run(2, _experts, tmp_path)
 
 
+def _with_sparse_activations(folder):
+    """Gemma 3n's setting. It keeps the features that stand out among all of a token's."""
+    config = hf.AutoConfig.from_pretrained(folder)
+    config.activation_sparsity_pattern = [0.95, 0.0]
+    return config
+
+
 def _tensor_parallel(folder):
     for hub in (folder / "mixtral", folder / "qwen3"):
         model = fit(partial(from_pretrained, hf.AutoModelForCausalLM, hub), strategy(3, tensor_parallel_size=2))
@@ -118,6 +125,8 @@ def _tensor_parallel(folder):
         plan = mock.patch.object(hf.Qwen3Config, "base_model_tp_plan", {"layers.*.self_attn.q_proj": style})
         with plan, pytest.raises(ValueError, match=f"{cause}.*tp_mesh=None"):
             from_pretrained(hf.AutoModelForCausalLM, hub, tp_mesh=mesh)
+    with pytest.raises(ValueError, match="compares features that its own plan"):
+        from_pretrained(hf.AutoModelForCausalLM, hub, tp_mesh=mesh, config=_with_sparse_activations(hub))
     with pytest.raises(ValueError, match="has no tensor-parallel plan"):
         from_pretrained(hf.AutoModel, folder / "resnet", tp_mesh=mesh)
 

@@ -266,6 +266,11 @@ def test_hooks_and_adapters_on_the_experts_are_refused_at_set_up():
     model.model.layers[1].mlp.experts.down_proj.register_hook(torch.neg)
     with pytest.raises(ValueError, match=r"No rank has a gradient of its own for \S+1.mlp.experts.down_proj"):
         shard(model)
+    model = build("mixtral")
+    experts = model.model.layers[1].mlp.experts
+    experts.norm = torch.nn.Embedding(experts.num_experts, 4)  # a row for each expert, which no rank would cut
+    with pytest.raises(ValueError, match="no plain stacks of experts"):
+        shard(model)
     config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
     with pytest.raises(ValueError, match="computes its weights"):
         shard(peft.get_peft_model(build("mixtral"), config))

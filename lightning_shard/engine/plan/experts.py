@@ -46,6 +46,9 @@ def require_expert_parallelism(root: nn.Module, settings: Settings, shards: int)
         if count % size:  # type: ignore[operator]
             raise ValueError(f"expert_parallel_size={size} does not divide the {count} experts of {name}.")
         are_stacked = all(param.shape[:1] == (count,) for param in layer.parameters(recurse=False))
+        # Only the layer's own parameters are cut to a rank's experts.
+        others = [*layer.buffers(), *(param for child in layer.children() for param in child.parameters())]
+        are_stacked &= all(each.shape[:1] != (count,) for each in others)
         are_plain = all(type(each).__torch_dispatch__ is nn.Parameter.__torch_dispatch__ for each in matrices.values())
         if not (matrices and are_stacked and are_plain and all(each.is_contiguous() for each in matrices.values())):
             raise ValueError(f"The weights of {name} are no plain stacks of experts. Use expert_parallel_size=1.")
