@@ -43,7 +43,11 @@ def sent(statistics):
 
 def generate_between_steps(stage, device):
     rank, model, plain, statistics = dist.get_rank(), llama(), llama().to(device), StepStatistics()
-    optimizer = shard_optimizer(model, sgd(model), stage=stage, dtype="bf16", device=device)
+    # On a CPU without bf16 instructions, fused layers sum their products in another order than torch does.
+    fuse = False if device == "cpu" else "auto"
+    optimizer = shard_optimizer(
+        model, sgd(model), stage=stage, dtype="bf16", device=device, fuse_grad_accumulation=fuse
+    )
     half_shard = sum(param.numel() for param in model.parameters()) * 2 / dist.get_world_size()
     # A large embedding's rows come from its half copy.
     plain.model.embed_tokens.register_forward_hook(lambda layer, ids, rows: rows.bfloat16().float())

@@ -53,6 +53,8 @@ CASES = {
 
 def peaks(name, options):
     options = {**LAYOUT, **(UNITS if options["stage"] == 3 else {}), **options}
+    if name == "LSTM" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        options["dtype"] = "fp32"  # on this processor torch's own LSTM raises under autocast
     return planned_peak(CASES[name], CPU, **options), measured_peak(CASES[name], CPU, **options)
 
 
