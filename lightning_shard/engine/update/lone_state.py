@@ -13,7 +13,7 @@ from lightning_shard.engine.comm.requests import Request
 from lightning_shard.engine.comm.serving import Offer
 from lightning_shard.engine.update import state as optimizer_state
 from lightning_shard.engine.update.shard import OptimizerShard
-from lightning_shard.engine.update.state import Table, map_tables, own_pieces
+from lightning_shard.engine.update.state import Table, in_order, is_filled, map_tables, own_pieces
 
 OFFERED_AS = "optimizer"
 
@@ -57,8 +57,8 @@ def _fetch(shard: OptimizerShard) -> dict[str, Any]:
 
 def _join(shard: OptimizerShard, own: Table, tables: tuple[Table, ...]) -> Table:
     if shard.whole_cut:
-        indices = sorted({index for table in tables for index in table})
-        return {index: next((table[index] for table in tables if table.get(index)), {}) for index in indices}
+        entries = [entry for table in reversed(tables) for entry in table.items()]
+        return in_order(dict(entries) | {index: state for index, state in entries if is_filled(state)})
     joined = tables[0]
     for index, key, sharded in own_pieces(shard, own)[1]:
         joined[index][key] = sharded.shaped(torch.cat([table[index][key] for table in tables]))

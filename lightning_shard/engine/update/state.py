@@ -29,7 +29,7 @@ from lightning_shard.engine.update.shard import OptimizerShard
 from lightning_shard.engine.update.state_values import StateValues, piece_of
 from lightning_shard.values import ShardedValue, StoredValue
 
-Table = dict[int, Any]  # each parameter's state, by its place in the groups
+Table = dict[Any, Any]  # each parameter's state, by its place in the groups
 
 
 @torch.no_grad()
@@ -48,9 +48,20 @@ def map_tables(state: Any, convert: Callable[[Table], Any]) -> Any:
         return type(state)(map_tables(value, convert) for value in state)
     if not isinstance(state, dict):
         return state
-    if all(isinstance(key, int) for key in state):
+    if all(isinstance(key, int | tuple) for key in state):
         return convert(state)
-    return {key: value if key == "param_groups" else map_tables(value, convert) for key, value in state.items()}
+    # torch's own table may also have entries for the whole optimizer, such as a step count.
+    own = {"state": convert(state["state"])} if "param_groups" in state and isinstance(state.get("state"), dict) else {}
+    kept = {**own, "param_groups": state.get("param_groups")}
+    return {key: kept[key] if key in kept else map_tables(value, convert) for key, value in state.items()}
+
+
+def is_filled(entry: Any) -> bool:
+    return entry is not None and not (isinstance(entry, dict) and not entry)
+
+
+def in_order(table: Table) -> Table:
+    return dict(sorted(table.items(), key=lambda item: (type(item[0]).__name__, item[0])))
 
 
 def own_pieces(shard: OptimizerShard, table: Table) -> tuple[Table, list[tuple[int, str, ShardedParam]]]:
@@ -119,13 +130,13 @@ def _join_whole_tensors(shard: OptimizerShard, table: Table, form: Form) -> Tabl
     joined: Table = {}
     for owner, outlines in enumerate(control.all_gather_object(torch_private.tree_map_only(Tensor, outline, table))):
         for index, state in outlines.items():
-            if not joined.get(index):
+            if not is_filled(joined.get(index)):
                 leaves = torch_private.tree_leaves(table.get(index))
                 own = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim)
                 joined[index] = torch_private.tree_map_only(
                     _Outline, partial(share, owner=owner, own_tensors=own), state
                 )
-    return dict(sorted(joined.items()))
+    return in_order(joined)
 
 
 @torch.no_grad()
@@ -142,7 +153,7 @@ def load(shard: OptimizerShard, state_dict: dict[str, Any]) -> None:
             stateful = [
                 sharded
                 for index, state in state_dict["state"].items()
-                if state and (sharded := sharded_params.get(index))
+                if (sharded := sharded_params.get(index)) and state
             ]
             shard.context.replan(also_trainable=set(stateful))
         for index, state in state_dict["state"].items():
