@@ -145,3 +145,43 @@ def test_a_compiled_block_is_recomputed():
             train(model, shard_optimizer(model, sgd(model.parameters()), stage=stage, activation_checkpointing=[block]))
             assert checkpoints or not fullgraph
             assert_close(list(full_state_dict(model).values()), list(reference.state_dict().values()), **FP32)
+
+
+class Switchable(Block):
+    def __init__(self):
+        super().__init__()
+        self.active, self.scales, self.log = ["first"], {"first": 1.0, "second": -2.0}, []
+
+    def forward(self, x):
+        self.log.append(len(x))
+        return super().forward(x * self.scales[self.active[0]])
+
+
+def changed_between_forwards(model, step):
+    """Each pass finds the block in another state, and backward finds it in none of them."""
+    data, block = batch(0, step), model.blocks[0]
+    halved = {name: param / 2 for name, param in model.named_parameters()}
+    loss = torch.func.functional_call(model, halved, data[0]).square().mean()
+    with block.up.register_forward_hook(lambda layer, args, output: output + 1):
+        loss = loss + loss_of(model, data)
+    block.active[0] = "second"
+    loss = loss + loss_of(model, data)
+    block.active = ["first"]
+    return loss
+
+
+@on_ranks(1)
+def test_recomputation_sees_the_weights_hooks_and_lists_of_its_own_pass():
+    def make():
+        model = Net(depth=1)
+        model.blocks[0] = Switchable()
+        return model
+
+    reference = make()
+    train(reference, sgd(reference.parameters()), changed_between_forwards)
+    for stage in (2, 3):
+        model = make()
+        optimizer = shard_optimizer(model, sgd(model.parameters()), **small(stage), activation_checkpointing=[Block])
+        train(model, optimizer, changed_between_forwards)
+        assert model.blocks[0].log == reference.blocks[0].log
+        assert_close(full_state_dict(model), reference.state_dict(), rtol=1e-5, atol=1e-6)

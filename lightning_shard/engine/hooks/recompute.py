@@ -1,13 +1,15 @@
 """The `activation_checkpointing` option: a module's activations are dropped, and computed again in backward.
 
-A forward pass may change things: BatchNorm's statistics, a counter, a key-value cache. So the recomputation works on
-copies of them, as they were when the forward pass began, and whatever it does to those is thrown away.
+A forward pass may change things: BatchNorm's statistics, a counter, a key-value cache. Its caller may change others
+before backward: the active adapter, a hook, the weights of a functional call. So the recomputation works on copies of
+them, as they were when the forward pass began, and whatever it does to those is thrown away.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
 from types import NoneType
@@ -19,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from lightning_shard._compat import module_private, transformers_private
+from lightning_shard._compat import module_private, torch_private, transformers_private
 from lightning_shard.engine.hooks.activation_offload import ActivationOffload
 from lightning_shard.engine.hooks.forwards import set_attributes, wrap_forward
 from lightning_shard.engine.hooks.unit_scope import scope_of
@@ -29,6 +31,9 @@ _OFFLOAD = "_lightning_shard_activation_offload"
 _HAS_SWITCH = "_lightning_shard_has_checkpointing_switch"
 # Attributes of these types often describe a buffer, as the length of a table does, and must stay in step with it.
 _PLAIN_TYPES = frozenset({bool, int, float, str, NoneType, Tensor, torch.Size, torch.dtype, torch.device})
+_CONTAINERS = frozenset({list, set, dict, OrderedDict})
+# Of torch's own tables only the forward hooks are copied as attributes. The tensors' tables are refilled in place.
+_NOT_COPIED = frozenset(name for name in vars(nn.Module()) if name.startswith("_") and "forward" not in name)
 _LAZY_COPY_BYTES = 2**16
 
 
@@ -97,7 +102,8 @@ class _Start:
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._gathering: nn.Module | None = getattr(module, _GATHERING)
         self._modules = list(module.modules())
-        self._attributes = [_without_graphs(_plain_attributes(each)) for each in self._modules]
+        self._attributes = _with_own_containers([_without_graphs(_plain_attributes(each)) for each in self._modules])
+        self._parameters = [_without_graphs(torch_private.own_parameters(each)) for each in self._modules]
         self._buffers = _copies([_without_graphs(_buffers(each)) for each in self._modules])
         caches = filter(transformers_private.is_cache, (*args, *kwargs.values()))
         self._caches = _copy_caches({id(cache): cache for cache in caches})
@@ -117,20 +123,43 @@ class _Start:
     def _earlier_state(self) -> Iterator[None]:
         attributes = list(map(_plain_attributes, self._modules))
         buffers = list(map(_buffers, self._modules))
-        self._set_state(self._attributes, _copies(self._buffers))
+        parameters = [dict(torch_private.own_parameters(each).items()) for each in self._modules]
+        self._set_state(_with_own_containers(self._attributes), _copies(self._buffers), self._parameters)
         try:
             yield
         finally:
-            self._set_state(attributes, buffers)
+            self._set_state(attributes, buffers, parameters)
 
-    def _set_state(self, attributes: list[dict[str, Any]], buffers: list[dict[str, Any]]) -> None:
-        for module, its_attributes, its_buffers in zip(self._modules, attributes, buffers, strict=True):
-            _replace(vars(module), _plain_attributes(module), its_attributes)
-            _replace(module_private.own_buffers(module), _buffers(module), its_buffers)
+    def _set_state(self, *tables: list[dict[str, Any]]) -> None:
+        for module, attributes, buffers, parameters in zip(self._modules, *tables, strict=True):
+            _replace(vars(module), _plain_attributes(module), attributes)
+            _replace(module_private.own_buffers(module), _buffers(module), buffers)
+            _replace(own := torch_private.own_parameters(module), dict(own.items()), parameters)
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in dict.items(vars(module)) if type(value) in _PLAIN_TYPES}
+    return {
+        name: value
+        for name, value in dict.items(vars(module))
+        if type(value) in _PLAIN_TYPES or (type(value) in _CONTAINERS and name not in _NOT_COPIED)
+    }
+
+
+def _with_own_containers(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Lists, sets and dicts are copied. Modules that share one share the copy."""
+    copies = {
+        id(value): _without_graphs_in(value) if value else value.copy()
+        for table in tables
+        for value in table.values()
+        if type(value) in _CONTAINERS
+    }
+    return [{name: copies.get(id(value), value) for name, value in table.items()} for table in tables]
+
+
+def _without_graphs_in(container: Any) -> Any:
+    if isinstance(container, dict):
+        return type(container)(_without_graphs(container))
+    return container.copy() if isinstance(container, set) else [*_without_graphs(dict(enumerate(container))).values()]
 
 
 def _buffers(module: nn.Module) -> dict[str, Any]:
@@ -145,7 +174,7 @@ def _replace(table: MutableMapping[str, Any], old: dict[str, Any], new: dict[str
         table[name] = value
 
 
-def _without_graphs(table: dict[str, Any]) -> dict[str, Any]:
+def _without_graphs(table: dict[Any, Any]) -> dict[Any, Any]:
     """A result that a module keeps from its last call would otherwise keep the graphs of all earlier calls alive."""
     return {
         name: value.detach().requires_grad_() if type(value) is Tensor and value.grad_fn is not None else value
