@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from lightning_shard import full_state_dict
+from lightning_shard import ShardedEMA, full_state_dict
 from tests import ranks
 from tests.engine.side_by_side import on_ranks
 from tests.plugin.habits import AS_DDP, Whole, against_ddp, fit, held_out, weights
@@ -119,6 +120,41 @@ def _queues(chosen):
 @on_ranks(2)
 def test_a_frozen_parameter_keeps_each_ranks_values_and_the_first_ranks_are_saved():
     against_ddp(_queues)
+
+
+class FrozenLate(Queues):
+    """The optimizer has the queues, and a layer of theirs is unfrozen in mid-fit."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts.requires_grad_()
+        self.table = nn.Parameter(torch.zeros(3), requires_grad=False)
+        self.net.head.bias.requires_grad_(False)
+
+    def on_train_batch_start(self, data, index):
+        self.counts.requires_grad_(False)
+        if index == 0:
+            self.table.data.copy_(data[1][0])
+        if index == 2 and not isinstance(self.trainer.model, DistributedDataParallel):
+            self.net.head.bias.requires_grad_()  # DDP would not average its gradient, and no step follows
+
+    def optimizer_step(self, epoch, index, optimizer, closure):
+        return optimizer.step(closure) if index < 2 else closure()
+
+
+def _frozen_late(chosen):
+    return weights(fit(chosen, FrozenLate(), validation=0))
+
+
+@on_ranks(2)
+def test_ranks_keep_their_values_whenever_a_parameter_was_frozen_and_through_a_new_layout():
+    against_ddp(_frozen_late, reference="ddp_find_unused_parameters_true")
+
+
+@on_ranks(2, fresh=True)
+def test_an_average_of_values_that_differ_between_ranks_is_refused():
+    with pytest.raises(RuntimeError, match=r"has other values on each rank.*buffer"):
+        fit(strategy(2), Queues(), callbacks=[ShardedEMA(decay=0.5)])
 
 
 class InitialisedFromData(Whole):

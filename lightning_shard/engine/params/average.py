@@ -61,6 +61,12 @@ class Average:
             if weights.open_summons:
                 raise RuntimeError("An average cannot be swapped in or out inside gathered(). Swap outside it.")
             weights.synchronize("a swap of the averaged weights", absorb=True)
+            for sharded in weights.sharded_params:
+                if sharded.first_ranks_values is not None and sharded.bucket in self._shards:
+                    raise RuntimeError(
+                        f"{sharded.name} has other values on each rank, which a sharded average cannot follow. "
+                        "Make it a buffer, or write it alike on all ranks."
+                    )
             with weights.updating(frozen_too=True) as publish:
                 for bucket in filter(self._shards.__contains__, weights.buckets):
                     kept = bucket.current_shard().clone() if swap else self._shards[bucket]

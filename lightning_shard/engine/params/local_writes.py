@@ -142,10 +142,12 @@ class LocalWrites:
                 self._diverged.append(sharded)
 
     def _resolve_diverged(self, elsewhere: dict[ShardedParam, Tensor]) -> None:
-        """Leaves in `elsewhere` what is to go into the shards. A frozen parameter stays with its own values."""
+        """Leaves in `elsewhere` what is to go into the shards. What no step updates stays with its own values."""
         for sharded in self._diverged:
-            if not sharded.bucket.key.trainable:
-                elsewhere.pop(sharded, None)
+            param, key = sharded.param, sharded.bucket.key
+            if key.optimizer is None or not (param.requires_grad or param.grad is not None):
+                if elsewhere.pop(sharded, None) is None and key.trainable:  # its place is about to be all-gathered
+                    torch_private.point_at(param, sharded.place.clone())
                 continue
             first, sharded.first_ranks_values = sharded.first_ranks_values, None
             assert first is not None

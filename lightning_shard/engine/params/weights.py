@@ -76,6 +76,8 @@ class Weights:
             self.buckets.append(bucket)
             # The parameters let go of their old memory now, so that a rank never holds the model twice.
             for sharded in bucket.sharded_params:
+                if sharded.first_ranks_values is not None and not sharded.is_wrapped:  # each rank keeps its own
+                    sharded.place.data.copy_(sharded.param.detach())
                 parameter.manage(sharded)
         for index, bucket in enumerate(self.buckets):
             unit = "" if bucket.key.unit is None else f" of unit {bucket.key.unit}"
