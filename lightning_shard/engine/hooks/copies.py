@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_shard._compat import torch_private
+from lightning_shard.engine.hooks.forwards import set_attributes
 from lightning_shard.engine.params.bucket import ShardedParam
 from lightning_shard.engine.params.transient import Transient
 
+_ATTRIBUTE = "_lightning_shard_changes"
 
-class _Attributes(dict[str, Any]):
-    """A module's `__dict__`. A lookup finds what we have added, but whoever lists or copies it does not.
 
-    Meta-learning libraries clone a module from its `__dict__`, and give the clone other weights. A `forward` of ours
-    is bound to the original module, so with it the clone would compute with the original's weights.
-    """
-
-    ours: dict[str, Any]
+@dataclass
+class _Changes(Transient):
+    attributes: dict[str, Any]
     replaced: dict[str, Any]  # the user's values under some of those names
     hook_keys: set[int]
 
-    def without_ours(self, state: dict[str, Any]) -> dict[str, Any]:
-        hidden = {name for name, value in self.ours.items() if name in state and state[name] is value}
-        kept = {name: value for name, value in dict.items(state) if name not in hidden}
-        return kept | {name: self.replaced[name] for name in hidden & self.replaced.keys()}
+    def taken_out_of(self, state: dict[str, Any]) -> dict[str, Any]:
+        ours = {name for name, value in self.attributes.items() if name in state and state[name] is value}
+        kept = {name: value for name, value in dict.items(state) if name not in ours}
+        return kept | {name: self.replaced[name] for name in ours & self.replaced.keys()}
+
+
+class _Attributes(dict[str, Any]):
+    """The `__dict__` of a module whose `forward` is ours. A lookup finds what we have added, but a listing does not.
+
+    Meta-learning libraries clone a module from its `__dict__`, and give the clone other weights. Our `forward` is
+    bound to the original module, so with it the clone would compute with the original's weights.
+    """
 
     def copy(self) -> dict[str, Any]:
-        return self.without_ours(self)
+        return self[_ATTRIBUTE].taken_out_of(self) if _ATTRIBUTE in self else dict(dict.items(self))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.copy())
@@ -62,17 +69,17 @@ def hidden_from_copies(root: nn.Module, undo: contextlib.ExitStack) -> Iterator[
         hook_keys = _hook_keys(module) - keys_before
         ours = {name: value for name, value in vars(module).items() if name not in before or before[name] is not value}
         if ours or hook_keys:
-            ours["__getstate__"] = MethodType(__getstate__, module)
-            attributes = _Attributes(vars(module), **ours)
-            attributes.ours, attributes.hook_keys = ours, hook_keys
-            attributes.replaced = {name: before[name] for name in ours.keys() & before.keys()}
+            changes = _Changes(ours, {name: before[name] for name in ours.keys() & before.keys()}, hook_keys)
+            ours |= {_ATTRIBUTE: changes, "__getstate__": MethodType(__getstate__, module)}
+            set_attributes(module, {name: ours[name] for name in (_ATTRIBUTE, "__getstate__")}, undo)
+        if "forward" in ours:
             undo.callback(_return_to, module, vars(module))
-            object.__setattr__(module, "__dict__", attributes)
+            object.__setattr__(module, "__dict__", _Attributes(vars(module)))
 
 
 def _return_to(module: nn.Module, plain: dict[str, Any]) -> None:
     """The other callbacks of `undo` hold the module's first `__dict__`."""
-    current = {name: value for name, value in dict.items(vars(module)) if name != "__getstate__"}
+    current = dict(dict.items(vars(module)))
     plain.clear()
     plain.update(current)
     object.__setattr__(module, "__dict__", plain)
@@ -83,13 +90,12 @@ def _hook_keys(module: nn.Module) -> set[int]:
 
 
 def __getstate__(module: nn.Module) -> Any:
-    state, attributes = type(module).__getstate__(module), vars(module)
-    if not isinstance(attributes, _Attributes) or not isinstance(state, dict):
+    state, changes = type(module).__getstate__(module), vars(module).get(_ATTRIBUTE)
+    if changes is None or not isinstance(state, dict):
         return state
-    kept = attributes.without_ours(state)
+    kept = changes.taken_out_of(state)
     for name in torch_private.MODULE_HOOK_TABLES & kept.keys():
-        hooks = kept[name].items()
-        kept[name] = type(kept[name])((key, hook) for key, hook in hooks if key not in attributes.hook_keys)
+        kept[name] = type(kept[name])((key, hook) for key, hook in kept[name].items() if key not in changes.hook_keys)
     return kept
 
 
