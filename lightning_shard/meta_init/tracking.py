@@ -8,7 +8,6 @@ calls, such as `.data` and views, get it too. `release` gives a tensor its own c
 from __future__ import annotations
 
 import functools
-import inspect
 import weakref
 from collections.abc import Container, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -16,11 +15,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_shard._compat import init_private, module_private
 from lightning_shard._compat.dispatch_private import GET_IS_META
+from lightning_shard._compat.global_hooks import remove_with
 from lightning_shard._compat.torch_private import call_without_overrides, own_parameters, tree_leaves
 from lightning_shard.meta_init import history, recorder, seeds
 from lightning_shard.meta_init.recorder import thread, whole_of
@@ -35,7 +34,6 @@ _QUESTIONS = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(
 # The modules that recordings have built or changed. A copied parameter may be seen nowhere else.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _own_classes: dict[type, type] = {}  # from each subclass that records, to the class that it stands in for
-_spent_hooks: list[RemovableHandle] = []
 
 
 @contextmanager
@@ -152,9 +150,7 @@ class ParameterHook:
     """
 
     def __init__(self) -> None:
-        _remove_spent_hooks()
-        handle = nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
-        weakref.finalize(self, _remove_spent_hooks, handle).atexit = False
+        remove_with(self, nn.modules.module.register_module_parameter_registration_hook(_on_parameter))
 
 
 def parameter_hook() -> ParameterHook:
@@ -164,17 +160,6 @@ def parameter_hook() -> ParameterHook:
         hook = ParameterHook()
         history.kept_alive.add(hook)
     return hook
-
-
-def _remove_spent_hooks(*handles: RemovableHandle) -> None:
-    _spent_hooks.extend(handles)
-    # The garbage collector may call this while torch loops over its hooks, and a removal would make that loop raise.
-    # The hook then stays, idle, until the next one is made.
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not nn.Module.register_parameter.__code__:
-        frame = frame.f_back
-    while _spent_hooks and frame is None:
-        _spent_hooks.pop().remove()
 
 
 def _on_parameter(module: nn.Module, name: str, new: nn.Parameter | None) -> None:

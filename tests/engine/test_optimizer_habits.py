@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import gc
 import io
 import pickle
 import warnings
@@ -203,6 +204,20 @@ def test_a_sharded_model_cannot_be_wrapped_in_ddp_but_another_can():
             with pytest.raises(ValueError, match="cannot be wrapped in DistributedDataParallel"):
                 nn.parallel.DistributedDataParallel(module)
         nn.parallel.DistributedDataParallel(small_net())
+
+
+@on_ranks(1)
+def test_a_sharded_model_may_be_collected_while_torch_runs_its_registration_hooks():
+    runs = [Sharded(2)]
+
+    def collect(*_):
+        runs.clear()
+        gc.collect()
+
+    register = nn.modules.module.register_module_module_registration_hook
+    with register(collect), register(lambda *_: None):
+        assert len(nn.Sequential(nn.Tanh())) == 1
+    assert not runs
 
 
 def halve_gradients(optimizer):

@@ -57,7 +57,7 @@ def check_nothing_is_left():
 
 
 def test_no_global_hook_outlasts_the_last_waiting_tensor():
-    ranks.run(1, check_nothing_is_left)
+    ranks.run(1, check_nothing_is_left, fresh=True)
 
 
 def check_freed_inside_another_hook():
@@ -74,7 +74,7 @@ def check_freed_inside_another_hook():
 
 
 def test_the_last_tensor_may_be_freed_while_torch_runs_its_hooks():
-    ranks.run(1, check_freed_inside_another_hook)
+    ranks.run(1, check_freed_inside_another_hook, fresh=True)
 
 
 def test_an_operator_on_real_tensors_costs_few_python_calls():

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_shard._compat.global_hooks import remove_with
 from lightning_shard.engine.comm.exchange import Exchange, RankExchange
 from lightning_shard.engine.comm.mesh import Mesh
 from lightning_shard.engine.comm.network import Network
@@ -113,7 +114,7 @@ def connect_group(weights: Weights, undo: contextlib.ExitStack) -> SequenceGroup
                 "A model that is not from transformers must call lightning_shard.split_sequence in its forward."
             )
 
-    undo.callback(weakref.finalize(weights, register_optimizer_step_post_hook(require_use).remove))
+    undo.callback(remove_with(weights, register_optimizer_step_post_hook(require_use)))
     return SequenceGroup(RankExchange(weights.mesh, parts), weights)
 
 

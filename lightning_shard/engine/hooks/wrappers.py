@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from lightning_shard._compat.global_hooks import remove_with
 from lightning_shard.engine.params.bucket import sharded_param_of
 
 
 def refuse_ddp_wrappers(user: object) -> Callable[[], None]:
     """The hook stays until `user` has been deleted, or has called what this returns."""
-    return weakref.finalize(user, register_module_module_registration_hook(_on_submodule).remove)
+    return remove_with(user, register_module_module_registration_hook(_on_submodule))
 
 
 def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
