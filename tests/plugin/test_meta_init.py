@@ -127,7 +127,7 @@ def check_no_hook_is_left():
 
 
 def test_the_global_hook_is_gone_before_training_starts():
-    ranks.run(1, check_no_hook_is_left)
+    ranks.run(1, check_no_hook_is_left, fresh=True)
 
 
 def fit_unknown(kind):
