@@ -108,8 +108,8 @@ def test_every_stage_equals_ddp_and_bf16_follows_it(library):
     for stage in STAGES:
         with naming(f"stage {stage}"):
             assert_close(train(strategy(**small(stage))).state_dict(), expected.state_dict(), **AS_DDP)
-    in_bf16 = train(strategy(dtype="bf16") if library == "scvi-tools" else "group_sharded_bf16")
     with torch.backends.mkldnn.flags(enabled=False):  # oneDNN has no bf16 LSTM on many processors
+        in_bf16 = train(strategy(dtype="bf16") if library == "scvi-tools" else "group_sharded_bf16")
         mixed = train(DDP, precision="bf16-mixed")
     ours, theirs = ((flat(model) - flat(expected)).norm() for model in (in_bf16, mixed))
     if dist.get_rank() == 0:
