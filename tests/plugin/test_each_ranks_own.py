@@ -10,7 +10,9 @@ from torch.testing import assert_close
 from lightning_shard import ShardedEMA, full_state_dict
 from tests import ranks
 from tests.engine.side_by_side import on_ranks
+from tests.marks import slow_except
 from tests.plugin.habits import AS_DDP, Whole, against_ddp, fit, held_out, weights
+from tests.plugin.test_clones_and_patches import AliasedTeacher, Meta, OneFlatVector, Set
 from tests.training import STAGES, Net, batch, loss_of, strategy, trainer
 
 
@@ -19,6 +21,9 @@ class Recording(Whole):
         super().__init__()
         self.seen = []
 
+    def loss_on(self, index):
+        return loss_of(self, [each.to(self.device) for each in batch(self.global_rank, index)])
+
     def note_gradients(self):
         self.seen.append([param.grad.clone() for param in self.parameters()])
 
@@ -26,11 +31,11 @@ class Recording(Whole):
 class Fisher(Recording):
     def on_train_epoch_end(self):
         self.note_gradients()
-        loss_of(self, batch(self.global_rank, 50)).backward()  # on top of the last step's mean
+        self.loss_on(50).backward()  # on top of the last step's mean
         self.note_gradients()
         for index in range(1 + self.global_rank):
             self.zero_grad()
-            loss_of(self, batch(self.global_rank, 60 + index)).backward()
+            self.loss_on(60 + index).backward()
             self.note_gradients()
 
 
@@ -45,9 +50,9 @@ class Adversarial(Recording):
             self.zero_grad()
 
 
-def _recorded(chosen, kind):
+def _recorded(chosen, kind, accelerator="cpu"):
     module = kind()
-    runner = fit(chosen, module, 4, validation=0, max_epochs=2, accumulate_grad_batches=2)
+    runner = fit(chosen, module, 4, validation=0, max_epochs=2, accumulate_grad_batches=2, accelerator=accelerator)
     return module.seen, weights(runner)
 
 
@@ -164,7 +169,7 @@ class InitialisedFromData(Whole):
 
     def on_train_batch_start(self, data, index):
         if index == 0:
-            x = batch(self.global_rank if self.source is None else self.source, 0)[0]
+            x = batch(self.global_rank if self.source is None else self.source, 0)[0].to(self.device)
             self.net.stem.weight.data.div_(x.std(0))
             self.net.head.bias.data.copy_(x[0, :3])
             self.net.stem.bias.data = x.flatten()[:12].clone()
@@ -193,3 +198,23 @@ def _on_the_device():
         assert_close(runner.predict(Saliency(), held_out(1))[0].cpu(), expected, **AS_DDP)
         fit(strategy(stage), module := Queues(), validation=0, accelerator="cuda")
         assert module.counts.nonzero().min() == 2100 * dist.get_rank()
+
+
+def _as_ddp_on_the_device(kind):
+    def run(chosen):
+        if kind is InitialisedFromData:
+            module = InitialisedFromData(0 if chosen == "ddp" else None)
+        elif issubclass(kind, Recording):
+            return _recorded(chosen, kind, "cuda")
+        else:
+            module = kind()
+        return weights(fit(chosen, module, validation=0, accelerator="cuda"))
+
+    against_ddp(run)
+
+
+@pytest.mark.parametrize(
+    "kind", slow_except([Fisher], [Fisher, Adversarial, InitialisedFromData, AliasedTeacher, OneFlatVector, Meta, Set])
+)
+def test_as_under_ddp_on_the_simulated_device(kind):
+    ranks.run_simulated(2, _as_ddp_on_the_device, kind)
